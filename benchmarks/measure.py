@@ -1,0 +1,67 @@
+"""Checks and times one workload in every library that is installed."""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.workload import Workload
+from numr_jax._timing import median_seconds
+
+_PAUSE_SECONDS = 0.05  # a library's idle threads spin for a while after its last call
+
+
+@dataclass(frozen=True)
+class Measurement:
+    workload: Workload
+    ours: float
+    peers: dict[str, float]
+
+    @property
+    def best_peer(self) -> str:
+        return min(self.peers, key=self.peers.__getitem__)
+
+    @property
+    def ratio(self) -> float:
+        return self.peers[self.best_peer] / self.ours
+
+    @property
+    def ratio_to_stock(self) -> float:
+        return self.peers["JAX"] / self.ours
+
+
+def measure(workload: Workload, budget: float) -> Measurement:
+    inputs = workload.inputs()
+    with jax.enable_x64(any(array.dtype.itemsize == 8 for array in inputs)):
+        arrays = [jnp.array(array) for array in inputs]
+        calls = {
+            "ours": partial(jax.jit(workload.ours), *arrays),
+            "JAX": partial(jax.jit(workload.stock), *arrays),
+        }
+        jax.tree.map(partial(_check, workload.name), calls["ours"](), calls["JAX"]())
+        if workload.numpy and all(array.dtype.kind in "biuf" for array in inputs):
+            calls["NumPy"] = partial(workload.numpy, *inputs)
+        if workload.torch and find_spec("torch"):
+            calls["PyTorch"] = partial(workload.torch, *map(_to_torch, inputs))
+        seconds = {}
+        for library, call in calls.items():
+            time.sleep(_PAUSE_SECONDS)
+            seconds[library] = median_seconds(call, budget)
+    return Measurement(workload, seconds.pop("ours"), seconds)
+
+
+def _check(name: str, ours: jax.Array, stock: jax.Array) -> None:
+    np.testing.assert_array_equal(ours, stock, err_msg=name, strict=True)
+
+
+def _to_torch(array: np.ndarray) -> Any:
+    import torch
+
+    if array.dtype == jnp.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -1,0 +1,96 @@
+"""Turns measurements into the table and chart that the docs show."""
+
+import os
+import platform
+from collections.abc import Sequence
+from importlib.metadata import version
+from itertools import groupby
+from pathlib import Path
+from statistics import geometric_mean
+
+from benchmarks.measure import Measurement
+from numr_jax._library import INSTRUCTION_SET
+
+
+def progress_line(result: Measurement) -> str:
+    return (
+        f"{result.workload.name:<62} {1e3 * result.ours:8.3f} ms {result.ratio:6.2f}x"
+        f" {result.best_peer:<7} {result.ratio_to_stock:7.1f}x JAX"
+    )
+
+
+def summary_table(results: Sequence[Measurement]) -> str:
+    rows = []
+    for family, group in groupby(sorted(results, key=_family), _family):
+        members = list(group)
+        ratios = [result.ratio for result in members]
+        to_stock = geometric_mean(result.ratio_to_stock for result in members)
+        rows.append(
+            [family, len(members), *(f"{r:.1f}x" for r in (geometric_mean(ratios), min(ratios), to_stock))]
+        )
+    return _table(
+        ["family", "workloads", "best peer: mean", "best peer: worst", "stock JAX: mean"], rows
+    )
+
+
+def write_docs(results: Sequence[Measurement], folder: Path) -> None:
+    rows = [
+        [
+            result.workload.name,
+            *(f"{1e3 * t:.3g}" if t < 1 else f"{1e3 * t:.0f}" for t in _times(result)),
+            result.best_peer,
+            f"{result.ratio:.1f}x",
+        ]
+        for result in results
+    ]
+    headings = ["workload", "numr_jax, ms", "stock JAX, ms", "best peer, ms", "which", "ratio"]
+    versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "numpy", "torch"))
+    sections = [
+        "# Benchmark results",
+        "Written by `python -m benchmarks --write-docs`. [Performance](performance.md) has the method.",
+        f"{os.cpu_count()} cores of {_processor()}, with the {INSTRUCTION_SET} kernels; {versions}.",
+        summary_table(results),
+        "![Speed relative to stock JAX and to the best peer](benchmarks.svg)",
+        _table(headings, rows),
+    ]
+    (folder / "benchmarks.md").write_text("\n\n".join(sections) + "\n")
+    _write_chart(results, folder / "benchmarks.svg")
+
+
+def _family(result: Measurement) -> str:
+    return result.workload.family
+
+
+def _times(result: Measurement) -> tuple[float, float, float]:
+    return result.ours, result.peers["JAX"], result.peers[result.best_peer]
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def _write_chart(results: Sequence[Measurement], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 1 + 0.24 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    names = [result.workload.name for result in results]
+    axes.plot([r.ratio_to_stock for r in results], names, "o", color="0.65", label="over stock JAX")
+    axes.plot([r.ratio for r in results], names, "D", markersize=5, label="over the best peer")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlabel="speed-up (left of the line is a loss)", ylim=(len(names), -1))
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.tick_params(axis="y", labelsize=8)
+    axes.grid(color="0.92")
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "numr_jax"}):
+        figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,68 @@
+// The boundary between XLA and the kernels. Every FFI target has the same signature and receives a
+// Call, through which its handler reads and checks operands, results and attributes.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "common/dtype.h"
+#include "common/shapes.h"
+#include "cpu/parallel.h"
+
+namespace numr {
+
+using Dims = std::span<const int64_t>;
+
+// Throws std::invalid_argument, which reaches Python as an error of the call.
+void Require(bool condition, const char* message);
+
+int64_t Product(Dims dims);
+
+struct Array {
+  DType dtype;
+  Dims dims;
+  std::byte* data;
+
+  int64_t size() const { return Product(dims); }
+  Output elements() const { return {data, dtype.bytes}; }
+  bool holds_indices() const { return !dtype.is_float() && dtype.bytes >= 4; }
+
+  // The array seen from the axis that `trailing` others follow.
+  AxisShape Rows(int64_t trailing = 0) const;
+};
+
+class Call {
+ public:
+  virtual Array Operand(int position) const = 0;
+  // Nothing if the caller does not want that result.
+  virtual std::optional<Array> Result(int position) const = 0;
+  virtual int64_t Attribute(std::string_view name) const = 0;
+  virtual Workers workers() const = 0;
+
+ protected:
+  ~Call() = default;
+};
+
+struct Target {
+  const char* name;
+  void* handler;  // an XLA_FFI_Handler
+};
+
+std::vector<Target>& Targets();
+
+// Decodes an XLA_FFI_CallFrame, runs `handler`, and returns an XLA_FFI_Error or null.
+void* Dispatch(void* frame, void (*handler)(const Call&));
+
+// A static instance adds `kHandler` to Targets().
+template <void (*kHandler)(const Call&)>
+struct Registration {
+  explicit Registration(const char* name) {
+    constexpr auto entry = +[](void* frame) { return Dispatch(frame, kHandler); };
+    Targets().push_back({name, reinterpret_cast<void*>(entry)});
+  }
+};
+
+}  // namespace numr

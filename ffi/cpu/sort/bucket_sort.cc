@@ -1,0 +1,131 @@
+// One pass counts the words in fine cells of their range. Neighbouring cells are grouped into
+// buckets of about equal size, whatever the distribution, and a second pass scatters the words to
+// their buckets in input order. Each bucket is then sorted in the cache by one thread. Thus a long
+// row crosses the memory bus only a few times, and every pass is parallel.
+//
+// A bucket that is too large for the cell sorter starts over on its own, much narrower, range.
+#include "cpu/sort/bucket_sort.h"
+
+namespace numr {
+namespace {
+
+// The cell sorter is fastest on buckets that fit the L1 cache with their tables.
+constexpr int64_t kBucketBytes = 16 << 10;
+// The scatter keeps one cache line per bucket in flight, and slows down past this many.
+constexpr int64_t kMostBuckets = 1024;
+// Normally distributed floats are about ten times denser than average at their densest.
+constexpr int64_t kCellsPerBucket = 16;
+
+constexpr int64_t kCyclesPerWord = 5;
+
+}  // namespace
+
+template <typename Word>
+void BucketSorter<Word>::Distribute(const WordRow<Word>& row, Word* storage, Workers workers) {
+  const int64_t goal = std::clamp<int64_t>(row.size / kMostBuckets, kBucketBytes / sizeof(Word),
+                                           kCellSortLimit);
+  const int64_t most_cells = std::min(row.size / goal, kMostBuckets * 2) * kCellsPerBucket;
+  const CellMap<Word> map(row.range, most_cells, row.tag_bits);
+  histogram_.Count(row.source, row.size, map, workers);
+
+  const int64_t cells = histogram_.cells();
+  const int64_t* const starts = histogram_.starts();
+  uint16_t* const bucket_of = bucket_of_.Reserve(cells);
+  std::vector<int64_t> first_cells;
+  buckets_.clear();
+  for (int64_t begin = 0, end; begin < cells; begin = end) {
+    end = begin + 1;
+    if (starts[end] == starts[begin]) continue;
+    while (end < cells && starts[end + 1] - starts[begin] <= goal) ++end;
+    while (starts[end] == starts[end - 1]) --end;
+    std::fill(bucket_of + begin, bucket_of + end, buckets_.size());
+    first_cells.push_back(begin);
+    buckets_.push_back({starts[begin], starts[end] - starts[begin], map.Bounds(begin, end)});
+  }
+  first_cells.push_back(cells);
+
+  const Chunks chunks = histogram_.chunks();
+  const int64_t stride = RoundUp(buckets_.size(), kCacheLineBytes);
+  Word** const all_cursors = cursors_.Reserve(chunks.count * stride);
+  for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+    Word* cursor = storage + buckets_[bucket].begin;
+    for (int64_t chunk = 0; chunk < chunks.count; ++chunk) {
+      all_cursors[chunk * stride + bucket] = cursor;
+      if (chunk + 1 == chunks.count) break;
+      const uint32_t* const counts = histogram_.counts(chunk);
+      cursor += std::accumulate(counts + first_cells[bucket], counts + first_cells[bucket + 1], 0u);
+    }
+  }
+
+  ParallelFor(workers, chunks.count, [&](int64_t chunk, int) {
+    Word** const cursors = all_cursors + chunk * stride;
+    ForEachWordBlock(row.source, chunks, chunk, [=](int64_t, int64_t count, const Word* words) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < count; ++i) {
+        const Word word = words[i];
+        Word* const slot = cursors[bucket_of[map(word)]]++;
+        *slot = word;
+        __builtin_prefetch(slot + kCacheLineBytes / sizeof(Word), 1);
+      }
+    });
+  });
+}
+
+// Nested sorts move the bucket back and forth between its parts of `storage` and `spare`.
+template <typename Word>
+void BucketSorter<Word>::SortLargeBucket(const WordRow<Word>& row, const Bucket& bucket,
+                                         Word* storage, Word* spare, Workers workers) {
+  Word* const words = storage + bucket.begin;
+  if (IsSorted(words, bucket.size)) return row.sink(bucket.begin, bucket.size, words);
+  const auto source = [&](int64_t begin, int64_t count, Word* out) {
+    std::copy_n(words + begin, count, out);
+  };
+  const auto sink = [&](int64_t begin, int64_t count, Word* sorted) {
+    row.sink(bucket.begin + begin, count, sorted);
+  };
+  const auto range = WordRange<Word>::Of(words, bucket.size, row.tag_bits);
+  BucketSorter().Sort({bucket.size, range, row.tag_bits, source, sink},
+                      spare ? spare + bucket.begin : nullptr, words, workers);
+}
+
+template <typename Word>
+void BucketSorter<Word>::Sort(const WordRow<Word>& row, Word* storage, Word* spare,
+                              Workers workers) {
+  workers = workers.For(row.size * kCyclesPerWord);
+  if (std::ssize(cell_sorters_) < workers.count()) cell_sorters_.resize(workers.count());
+  if (!storage) storage = storage_.Reserve(row.size);
+  if (row.size <= kCellSortLimit) {
+    row.source(0, row.size, storage);
+    return row.sink(0, row.size, cell_sorters_[0].Sort(storage, row.size, row.range, row.tag_bits));
+  }
+
+  Distribute(row, storage, workers);
+  // A bucket that would leave the other workers idle waits until they can all share it.
+  const auto needs_all_workers = [&](const Bucket& bucket) {
+    return bucket.size > kCellSortLimit && 2 * bucket.size * workers.count() > row.size &&
+           !IsSorted(storage + bucket.begin, bucket.size);
+  };
+  std::vector<char> postponed(buckets_.size());
+  // Consecutive buckets go to one worker: they share cache lines, and prefetch each other.
+  const Chunks groups{std::ssize(buckets_), 4 * workers.Tasks(buckets_.size())};
+  ParallelFor(workers, groups.count, [&](int64_t group, int worker) {
+    for (int64_t i = groups.Begin(group); i < groups.Begin(group + 1); ++i) {
+      const Bucket& bucket = buckets_[i];
+      if (bucket.size <= kCellSortLimit) {
+        row.sink(bucket.begin, bucket.size,
+                 cell_sorters_[worker].Sort(storage + bucket.begin, bucket.size, bucket.range,
+                                            row.tag_bits));
+      } else if (!(postponed[i] = needs_all_workers(bucket))) {
+        SortLargeBucket(row, bucket, storage, spare, Workers());
+      }
+    }
+  });
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    if (postponed[i]) SortLargeBucket(row, buckets_[i], storage, spare, workers);
+  }
+}
+
+template class BucketSorter<int32_t>;
+template class BucketSorter<int64_t>;
+
+}  // namespace numr

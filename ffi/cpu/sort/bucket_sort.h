@@ -1,0 +1,51 @@
+#pragma once
+
+#include <vector>
+
+#include "cpu/parallel.h"
+#include "cpu/sort/cell_sort.h"
+#include "cpu/sort/histogram.h"
+#include "cpu/sort/words.h"
+
+namespace numr {
+
+template <typename Word>
+struct WordRow {
+  int64_t size;
+  WordRange<Word> range;
+  int tag_bits;  // words with equal keys must arrive in the order of their tags
+  WordSource<Word> source;
+  // Called, perhaps from several threads, on disjoint pieces that never divide a key.
+  WordSink<Word> sink;
+};
+
+// Sorts one row of any length, across threads.
+template <typename Word>
+class BucketSorter {
+ public:
+  // `storage`, if not null, is room for the row. The sink may overwrite the part that it is given.
+  void Sort(const WordRow<Word>& row, Word* storage, Workers workers) {
+    Sort(row, storage, nullptr, workers);
+  }
+
+ private:
+  struct Bucket {
+    int64_t begin;
+    int64_t size;
+    WordRange<Word> range;
+  };
+
+  void Sort(const WordRow<Word>& row, Word* storage, Word* spare, Workers workers);
+  void Distribute(const WordRow<Word>& row, Word* storage, Workers workers);
+  void SortLargeBucket(const WordRow<Word>& row, const Bucket& bucket, Word* storage, Word* spare,
+                       Workers workers);
+
+  Histogram histogram_;
+  std::vector<Bucket> buckets_;
+  std::vector<CellSorter<Word>> cell_sorters_;  // one per worker
+  Scratch<uint16_t> bucket_of_;
+  Scratch<Word*> cursors_;
+  Scratch<Word> storage_;
+};
+
+}  // namespace numr

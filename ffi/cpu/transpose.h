@@ -1,0 +1,59 @@
+// Transposition, in registers and in memory.
+#pragma once
+
+#include "common/dtype.h"
+#include "cpu/simd_intrinsics.h"
+
+namespace numr {
+
+// A strip is kLanes<T> rows of 16 bytes each. Transposed, it is this many vectors, one per column.
+template <typename T>
+inline constexpr int kStripColumns = kPieceBytes / sizeof(T);
+
+// Transposes the square that each 16-byte piece of the vectors forms, by repeated interleaving.
+template <typename T>
+NUMR_INLINE void TransposePieces(Vec<T>* v) {
+  constexpr int kN = kStripColumns<T>;
+  constexpr auto kLow = [](int i) { return i / kN * kN + i % kN / 2 + i % 2 * kLanes<T>; };
+  constexpr auto kHigh = [](int i) { return i / kN * kN + (i % kN + kN) / 2 + i % 2 * kLanes<T>; };
+  Unroll<std::countr_zero(unsigned{kN})>([&](auto) NUMR_INLINE_LAMBDA {
+    Vec<T> zipped[kN];
+    Unroll<kN / 2>([&](auto i) NUMR_INLINE_LAMBDA {
+      zipped[2 * i] = Shuffle<kLow>(v[i], v[i + kN / 2]);
+      zipped[2 * i + 1] = Shuffle<kHigh>(v[i], v[i + kN / 2]);
+    });
+    Unroll<kN>([&](auto i) NUMR_INLINE_LAMBDA { v[i] = zipped[i]; });
+  });
+}
+
+// columns[c][r] = rows[r * stride + c]
+template <typename T>
+NUMR_INLINE void LoadStrip(const T* rows, int64_t stride, Vec<T>* columns) {
+  constexpr int kN = kStripColumns<T>;
+  Vec<T> v[kN];
+  Unroll<kN>([&](auto r) NUMR_INLINE_LAMBDA { v[r] = LoadPieces(rows + r * stride, kN * stride); });
+  TransposePieces<T>(v);
+  Unroll<kN>([&](auto c) NUMR_INLINE_LAMBDA { columns[c] = v[c]; });
+}
+
+// The inverse. Rows are written in order, so with a short stride each repairs the overrun of the last.
+template <typename T>
+NUMR_INLINE void StoreStrip(const Vec<T>* columns, T* rows, int64_t stride) {
+  constexpr int kN = kStripColumns<T>;
+  Vec<T> v[kN];
+  Unroll<kN>([&](auto c) NUMR_INLINE_LAMBDA { v[c] = columns[c]; });
+  TransposePieces<T>(v);
+  Unroll<kLanes<T>>([&](auto r) NUMR_INLINE_LAMBDA {
+    StorePiece<r / kN>(rows + r * stride, v[r % kN]);
+  });
+}
+
+// to[r * to_stride + c] = from[r * from_stride + c]
+void CopyMatrix(Input from, int64_t from_stride, int64_t rows, int64_t columns, Output to,
+                int64_t to_stride);
+
+// to[c * to_stride + r] = from[r * from_stride + c]
+void TransposeMatrix(Input from, int64_t from_stride, int64_t rows, int64_t columns, Output to,
+                     int64_t to_stride);
+
+}  // namespace numr

@@ -1,0 +1,132 @@
+"""Emits the custom call of a kernel, in the form that XLA can partition over its batch axes.
+
+XLA's batch partitioner sets two conditions:
+
+- Batch axes come first. On several devices, trailing ones are therefore transposed to the front.
+- It cuts every operand as it cuts the results, which would corrupt a shared one. On several devices
+  a shared axis is therefore widened from 1 to the number of devices, so that every shard receives
+  whole copies. Handlers read any one of them.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.export import is_symbolic_dim
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir, lower_with_sharding_in_types
+from jax.interpreters import mlir
+
+import numr_jax._library  # noqa: F401  (registers the targets)
+
+
+def partition_count(ctx: mlir.LoweringRuleContext) -> int:
+    """The number of devices that XLA may spread the operation over."""
+    context: Any = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):  # shard_map has already cut its manual axes
+        sizes = context.mesh.shape
+        return math.prod(sizes[name] for name in sizes if name not in context.manual_axes)
+    return context.num_devices
+
+
+def call_target(
+    target: str,
+    *operands: jax.Array,
+    results: Sequence[Any],
+    batch_rank: int,
+    trailing: int,
+    partitions: int,
+    attributes: Mapping[str, int],
+) -> list[jax.Array]:
+    """Calls `target`. Operands and `results` have `trailing` of their batch axes at the end."""
+    if partitions == 1:
+        named = (*attributes.items(), ("trailing", trailing))
+        return _custom_call.bind(
+            *operands, target=target, results=tuple(results), batch_rank=0, attributes=named
+        )
+
+    def batch_first(ndim: int) -> list[int]:
+        leading = batch_rank - trailing
+        return [*range(leading), *range(ndim - trailing, ndim), *range(leading, ndim - trailing)]
+
+    def widen(operand: jax.Array) -> jax.Array:
+        sizes = zip(operand.shape, avals[0].shape[:batch_rank], strict=False)
+        batch = [size if size == full else partitions for size, full in sizes]
+        return jnp.broadcast_to(operand, (*batch, *operand.shape[batch_rank:]))
+
+    avals = tuple(_permute(aval, batch_first(aval.ndim)) for aval in results)
+    outputs = _custom_call.bind(
+        *(widen(operand.transpose(batch_first(operand.ndim))) for operand in operands),
+        target=target,
+        results=avals,
+        batch_rank=batch_rank,
+        attributes=(*attributes.items(), ("trailing", 0)),
+    )
+    return [output.transpose(np.argsort(batch_first(output.ndim)).tolist()) for output in outputs]
+
+
+def _permute(aval: ShapedArray, order: Sequence[int]) -> ShapedArray:
+    spec = jax.P(*(aval.sharding.spec[axis] for axis in order))
+    shape = tuple(aval.shape[axis] for axis in order)
+    return aval.update(shape=shape, sharding=aval.sharding.update(spec=spec))
+
+
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_rank: int) -> Any:
+    """Tells Shardy that whole batch axes correspond, and that no other axis may be cut."""
+    names = (chr(ord("i") + i) if i <= 17 else f"z_{i - 17}" for i in count())
+    sizes = {next(names): size for size in results[0].shape[:batch_rank]}
+    batch = list(sizes)
+
+    def factors(aval: ShapedArray) -> str:
+        axes = []
+        for axis, size in enumerate(aval.shape):
+            name = batch[axis] if axis < batch_rank and size == sizes[batch[axis]] else next(names)
+            sizes[name] = size
+            axes.append(name)
+        return f"[{', '.join(axes)}]"
+
+    mapping = "->".join(f"({', '.join(map(factors, avals))})" for avals in (operands, results))
+    listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
+    whole = ", ".join(name for name in sizes if name not in batch)
+    return ir.Attribute.parse(
+        f"#sdy.op_sharding_rule<{mapping} {{{listed}}}"
+        + (f" need_replication={{{whole}}}" if whole else "")
+        + ", custom>"
+    )
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *values: Any,
+    target: str,
+    results: Sequence[ShapedArray],
+    batch_rank: int,
+    attributes: Sequence[tuple[str, int]],
+) -> list[Any]:
+    operands: Sequence[Any] = ctx.avals_in
+    sizes = [size for aval in (*operands, *results) for size in aval.shape]
+    partitioning = {}
+    if batch_rank and not any(is_symbolic_dim(size) or size == 0 for size in sizes):
+        partitioning = {
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(batch_rank)}),
+            "sdy.sharding_rule": _sharding_rule(operands, results, batch_rank),
+        }
+    outputs = jax.ffi.ffi_lowering(target, extra_attributes=partitioning)(
+        ctx, *values, **{name: np.int64(value) for name, value in attributes}
+    )
+    return [
+        lower_with_sharding_in_types(ctx, output, aval)
+        for output, aval in zip(outputs, results, strict=True)
+    ]
+
+
+# It exists only inside the lowering of a kernel, so it needs no rules for transformations.
+_custom_call = Primitive("numr_custom_call")
+_custom_call.multiple_results = True
+_custom_call.def_abstract_eval(lambda *operands, results, **params: results)
+mlir.register_lowering(_custom_call, _lower)
