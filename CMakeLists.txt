@@ -32,6 +32,8 @@ set(KERNEL_SOURCES
   ffi/cpu/sort/counting_sort.cc
   ffi/cpu/sort/key_codec.cc
   ffi/cpu/sort/lane_sort.cc
+  ffi/cpu/sort/presorted.cc
+  ffi/cpu/sort/rank_sort.cc
   ffi/cpu/sort/select.cc
   ffi/cpu/sort/sort.cc
   ffi/cpu/sort/ties.cc
@@ -40,8 +42,9 @@ set(KERNEL_SOURCES
 
 # The compiled modules form a top-level package of their own, _numr_jax, so that a source checkout
 # on the import path does not hide them.
+# Installing strips them; a build tree keeps their symbols for profilers.
 function(add_python_module name)
-  nanobind_add_module(${name} NOMINSIZE ${ARGN})
+  nanobind_add_module(${name} NOMINSIZE NOSTRIP ${ARGN})
   target_link_libraries(${name} PRIVATE settings)
   target_compile_definitions(${name} PRIVATE NUMR_MODULE=${name})
   install(TARGETS ${name} LIBRARY DESTINATION _numr_jax)

@@ -10,9 +10,15 @@ import numr_jax
 jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(
-    "quick", max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    "quick",
+    max_examples=100,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("long", settings.get_profile("quick"), max_examples=5000, derandomize=False)
+settings.register_profile(
+    "long", settings.get_profile("quick"), max_examples=5000, derandomize=False
+)
 settings.load_profile("quick")
 
 

@@ -26,7 +26,9 @@ def _random_workloads(seed: int) -> Iterator[Workload]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("filter", nargs="?", default="", help="regular expression for 'family: name'")
+    parser.add_argument(
+        "filter", nargs="?", default="", help="regular expression for 'family: name'"
+    )
     parser.add_argument("--random", type=int, metavar="N", help="draw N workloads; list the worst")
     parser.add_argument("--seed", type=int, default=0, help="for --random")
     parser.add_argument("--seconds", type=float, default=0.3, help="to time each library for")

@@ -26,7 +26,11 @@ def summary_table(results: Sequence[Measurement]) -> str:
         ratios = [result.ratio for result in members]
         to_stock = geometric_mean(result.ratio_to_stock for result in members)
         rows.append(
-            [family, len(members), *(f"{r:.1f}x" for r in (geometric_mean(ratios), min(ratios), to_stock))]
+            [
+                family,
+                len(members),
+                *(f"{r:.1f}x" for r in (geometric_mean(ratios), min(ratios), to_stock)),
+            ]
         )
     return _table(
         ["family", "workloads", "best peer: mean", "best peer: worst", "stock JAX: mean"], rows

@@ -37,7 +37,9 @@ def argsort(shape: tuple[int, ...], dtype: str, data: str = "normal", axis: int 
     )
 
 
-def top_k(shape: tuple[int, ...], dtype: str, k: int, data: str = "normal", axis: int = -1) -> Workload:
+def top_k(
+    shape: tuple[int, ...], dtype: str, k: int, data: str = "normal", axis: int = -1
+) -> Workload:
     def numpy(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         indices = np.argpartition(x, -k, axis).take(range(-k, 0), axis)
         values = np.take_along_axis(x, indices, axis)

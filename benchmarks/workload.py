@@ -27,7 +27,9 @@ DISTRIBUTIONS = (
 )
 
 
-def draw(shape: tuple[int, ...], dtype: str, distribution: str = "normal", axis: int = -1) -> np.ndarray:
+def draw(
+    shape: tuple[int, ...], dtype: str, distribution: str = "normal", axis: int = -1
+) -> np.ndarray:
     """Seeded data. Ordered distributions are ordered along `axis`."""
     rng = np.random.default_rng(0)
     values = rng.standard_normal(shape)

@@ -22,6 +22,8 @@ def _choose_instruction_set() -> str:
 
 INSTRUCTION_SET = _choose_instruction_set()
 
-for _name, _handler in importlib.import_module(f"_numr_jax.cpu_{INSTRUCTION_SET}").targets().items():
+for _name, _handler in (
+    importlib.import_module(f"_numr_jax.cpu_{INSTRUCTION_SET}").targets().items()
+):
     jax.ffi.register_ffi_target(_name, _handler, platform="cpu")
     jax.ffi.register_ffi_target_as_batch_partitionable(_name)

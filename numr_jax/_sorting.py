@@ -152,7 +152,12 @@ def _sort(
 
 
 def _differentiate_selection(
-    kernel: Kernel, a: jax.Array, tangent: jax.Array | None, *, wanted: Sequence[bool], **params: Any
+    kernel: Kernel,
+    a: jax.Array,
+    tangent: jax.Array | None,
+    *,
+    wanted: Sequence[bool],
+    **params: Any,
 ) -> tuple[Results, Results]:
     """Each value is a copy of one input, and so is its tangent."""
     if tangent is None or not wanted[0]:
@@ -164,7 +169,9 @@ def _differentiate_selection(
 
 
 def _take(a: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
-    return jnp.take_along_axis(a, indices, axis, mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.take_along_axis(
+        a, indices, axis, mode="promise_in_bounds", wrap_negative_indices=False
+    )
 
 
 def _stock_sort(
@@ -212,5 +219,7 @@ _top_k_kernel: Kernel = Kernel(
     any_axis=True,
     results=lambda a, *, k, descending: (a._replace(shape=(k,)), Core((k,), np.int32, a.weak_type)),
     reference=_stock_top_k,
-    jvp=lambda a, tangent, **params: _differentiate_selection(_top_k_kernel, *a, *tangent, **params),
+    jvp=lambda a, tangent, **params: _differentiate_selection(
+        _top_k_kernel, *a, *tangent, **params
+    ),
 )

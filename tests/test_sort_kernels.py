@@ -50,11 +50,12 @@ def check_top_k(x, k, axis, mode):
 
 
 SHAPES = [
-    (37, 3, 1),  # shorter than a strip of the transposition
+    (2, 11, 3),  # tiny
+    (137, 3, 1),  # shorter than a strip of the transposition
     (70, 16, 1),  # one network block
     (300, 45, 1),  # bitonic merges over padding, in several blocks of rows
-    (17, 250, 1),
-    (1, 100, 1),  # too few rows for the lanes
+    (23, 250, 1),
+    (1, 120, 1),  # too few rows for the lanes
     (3, 1500, 1),  # cells, with truncated keys
     (2, 9000, 1),
     (1, 65535, 1),  # the longest row without buckets

@@ -55,7 +55,9 @@ struct BasicElements {
   auto* as() const {
     return reinterpret_cast<std::conditional_t<std::is_const_v<Byte>, const T, T>*>(data);
   }
-  BasicElements operator+(int64_t count) const { return {data ? data + count * bytes : data, bytes}; }
+  BasicElements operator+(int64_t count) const {
+    return {data ? data + count * bytes : data, bytes};
+  }
   explicit operator bool() const { return data != nullptr; }
   operator BasicElements<const std::byte>() const { return {data, bytes}; }
 };

@@ -13,6 +13,10 @@ struct Order {
   bool total = false;
 };
 
+// Keys narrower than 32 bits are widened wherever they are stored for comparison.
+template <typename Int>
+using WideKey = std::conditional_t<sizeof(Int) == 8, int64_t, int32_t>;
+
 // `Key` is the signed integer of the dtype's width. The maps also take SIMD vectors of it.
 template <typename Key>
 class KeyOrder {

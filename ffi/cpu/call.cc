@@ -47,7 +47,8 @@ DType Describe(ffi::DataType type) {
 }
 
 Array Describe(const ffi::AnyBuffer& buffer) {
-  return {Describe(buffer.element_type()), Dims(buffer.dimensions().begin(), buffer.dimensions().size()),
+  return {Describe(buffer.element_type()),
+          Dims(buffer.dimensions().begin(), buffer.dimensions().size()),
           static_cast<std::byte*>(buffer.untyped_data())};
 }
 

@@ -16,7 +16,8 @@ void GatherAlongRows(const T* in, AxisShape shape, const Index* indices, int64_t
       for (int64_t i = 0; i < count; ++i) *out++ = in[position(*indices++)];
     } else {
       for (int64_t i = 0; i < count; ++i) {
-        for (int64_t c = 0; c < shape.inner; ++c) *out++ = in[position(*indices++) * shape.inner + c];
+        for (int64_t c = 0; c < shape.inner; ++c)
+          *out++ = in[position(*indices++) * shape.inner + c];
       }
     }
   }

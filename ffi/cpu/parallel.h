@@ -38,8 +38,8 @@ class Workers {
   }
 
  private:
-  // Waking a sleeping pool thread takes tens of microseconds.
-  static constexpr int64_t kCyclesPerWorker = 100'000;
+  // Waking a pool thread costs the caller several microseconds, and the thread more.
+  static constexpr int64_t kCyclesPerWorker = 40'000;
   // Several tasks each, so that a late or slow worker does not hold up the others.
   static constexpr int64_t kTasksPerWorker = 8;
 

@@ -91,6 +91,16 @@ NUMR_INLINE V ShiftIn(V before, V v) {
   return Shuffle<[](int i) { return i + kLanesOf<V> - kCount; }>(before, v);
 }
 
+// Lane i becomes the sum of lanes 0 to i.
+template <typename V, int kStep = 1>
+NUMR_INLINE V InclusiveSums(V v) {
+  if constexpr (kStep == kLanesOf<V>) {
+    return v;
+  } else {
+    return InclusiveSums<V, 2 * kStep>(v + ShiftIn<kStep>(V{}, v));
+  }
+}
+
 // Folds all lanes with an associative and commutative `combine` of two vectors.
 template <typename V, typename Combine, int kStep = kLanesOf<V> / 2>
 NUMR_INLINE LaneOf<V> Reduce(V v, Combine combine) {

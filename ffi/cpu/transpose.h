@@ -36,16 +36,16 @@ NUMR_INLINE void LoadStrip(const T* rows, int64_t stride, Vec<T>* columns) {
   Unroll<kN>([&](auto c) NUMR_INLINE_LAMBDA { columns[c] = v[c]; });
 }
 
-// The inverse. Rows are written in order, so with a short stride each repairs the overrun of the last.
+// The inverse. Rows are written in order, so with a short stride each repairs the overrun of the
+// last.
 template <typename T>
 NUMR_INLINE void StoreStrip(const Vec<T>* columns, T* rows, int64_t stride) {
   constexpr int kN = kStripColumns<T>;
   Vec<T> v[kN];
   Unroll<kN>([&](auto c) NUMR_INLINE_LAMBDA { v[c] = columns[c]; });
   TransposePieces<T>(v);
-  Unroll<kLanes<T>>([&](auto r) NUMR_INLINE_LAMBDA {
-    StorePiece<r / kN>(rows + r * stride, v[r % kN]);
-  });
+  Unroll<kLanes<T>>([&](auto r)
+                        NUMR_INLINE_LAMBDA { StorePiece<r / kN>(rows + r * stride, v[r % kN]); });
 }
 
 // to[r * to_stride + c] = from[r * from_stride + c]

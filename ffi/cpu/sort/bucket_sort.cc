@@ -6,13 +6,15 @@
 // A bucket that is too large for the cell sorter starts over on its own, much narrower, range.
 #include "cpu/sort/bucket_sort.h"
 
+#include "cpu/scatter.h"
+
 namespace numr {
 namespace {
 
-// The cell sorter is fastest on buckets that fit the L1 cache with their tables.
-constexpr int64_t kBucketBytes = 16 << 10;
+// The cell sorter is fastest on buckets that about fit the L1 cache with their tables.
+constexpr int64_t kBucketWords = 4096;
 // The scatter keeps one cache line per bucket in flight, and slows down past this many.
-constexpr int64_t kMostBuckets = 1024;
+constexpr int64_t kMostBuckets = 512;
 // Normally distributed floats are about ten times denser than average at their densest.
 constexpr int64_t kCellsPerBucket = 16;
 
@@ -22,9 +24,8 @@ constexpr int64_t kCyclesPerWord = 5;
 
 template <typename Word>
 void BucketSorter<Word>::Distribute(const WordRow<Word>& row, Word* storage, Workers workers) {
-  const int64_t goal = std::clamp<int64_t>(row.size / kMostBuckets, kBucketBytes / sizeof(Word),
-                                           kCellSortLimit);
-  const int64_t most_cells = std::min(row.size / goal, kMostBuckets * 2) * kCellsPerBucket;
+  const int64_t goal = std::clamp<int64_t>(row.size / kMostBuckets, kBucketWords, kCellSortLimit);
+  const int64_t most_cells = std::min(row.size / goal, 4 * kMostBuckets) * kCellsPerBucket;
   const CellMap<Word> map(row.range, most_cells, row.tag_bits);
   histogram_.Count(row.source, row.size, map, workers);
 
@@ -46,9 +47,9 @@ void BucketSorter<Word>::Distribute(const WordRow<Word>& row, Word* storage, Wor
 
   const Chunks chunks = histogram_.chunks();
   const int64_t stride = RoundUp(buckets_.size(), kCacheLineBytes);
-  Word** const all_cursors = cursors_.Reserve(chunks.count * stride);
+  int64_t* const all_cursors = cursors_.Reserve(chunks.count * stride);
   for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
-    Word* cursor = storage + buckets_[bucket].begin;
+    int64_t cursor = buckets_[bucket].begin;
     for (int64_t chunk = 0; chunk < chunks.count; ++chunk) {
       all_cursors[chunk * stride + bucket] = cursor;
       if (chunk + 1 == chunks.count) break;
@@ -58,15 +59,16 @@ void BucketSorter<Word>::Distribute(const WordRow<Word>& row, Word* storage, Wor
   }
 
   ParallelFor(workers, chunks.count, [&](int64_t chunk, int) {
-    Word** const cursors = all_cursors + chunk * stride;
+    int64_t* const cursors = all_cursors + chunk * stride;
     ForEachWordBlock(row.source, chunks, chunk, [=](int64_t, int64_t count, const Word* words) {
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < count; ++i) {
-        const Word word = words[i];
-        Word* const slot = cursors[bucket_of[map(word)]]++;
-        *slot = word;
-        __builtin_prefetch(slot + kCacheLineBytes / sizeof(Word), 1);
-      }
+      uint16_t cell_of[kWordBlock];
+      map.Cells(words, count, cell_of);
+      ScatterToBins(
+          count, cursors, [&](int64_t i) { return bucket_of[cell_of[i]]; },
+          [=](int64_t i, size_t place) {
+            storage[place] = words[i];
+            __builtin_prefetch(storage + place + kCacheLineBytes / sizeof(Word), 1);
+          });
     });
   });
 }

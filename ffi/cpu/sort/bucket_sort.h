@@ -44,7 +44,7 @@ class BucketSorter {
   std::vector<Bucket> buckets_;
   std::vector<CellSorter<Word>> cell_sorters_;  // one per worker
   Scratch<uint16_t> bucket_of_;
-  Scratch<Word*> cursors_;
+  Scratch<int64_t> cursors_;
   Scratch<Word> storage_;
 };
 

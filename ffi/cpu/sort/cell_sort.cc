@@ -3,10 +3,11 @@
 // it sorts each block, then merges across each boundary between blocks.
 //
 // Cells that were too crowded for the sweep show up as descents. Short ones are batched through the
-// lane sorter. Long ones start over on their own range, which is at least seven bits narrower, so
+// lane sorter. Long ones start over on their own range, which is at least six bits narrower, so
 // no input takes more than linear time.
 #include "cpu/sort/cell_sort.h"
 
+#include "cpu/scatter.h"
 #include "cpu/sort/network.h"
 #include "cpu/transpose.h"
 
@@ -15,24 +16,25 @@ namespace {
 
 // The sweep sorts any cell of up to half a block.
 template <typename Word>
-constexpr int kSweepBlock = 16;
+constexpr int kSweepBlock = sizeof(Word) == 4 ? 32 : 16;
 template <typename Word>
 constexpr int64_t kSweepTile = kSweepBlock<Word> * kLanes<Word>;
+
+// On average at least; where the words are densest, a cell gets several times as many.
+template <typename Word>
+constexpr int64_t kWordsPerCell = kSweepBlock<Word> / 16;
 
 // Up to this length a network beats another distribution.
 constexpr int64_t kShortRun = 128;
 
-// Replaces counts by the sum of those before them. `cells` is a multiple of 8.
-void ExclusiveSums(uint16_t* counts, int64_t cells) {
-  using V = Vec<uint16_t, 8>;
+// Replaces counts by the sum of those before them. `cells` is a whole number of vectors.
+void ExclusiveSums(uint32_t* counts, int64_t cells) {
+  using V = Vec<uint32_t>;
   V total{};
-  for (int64_t i = 0; i < cells; i += 8) {
-    const V own = Load<uint16_t, 8>(counts + i);
-    V sums = own + ShiftIn<1>(V{}, own);
-    sums += ShiftIn<2>(V{}, sums);
-    sums += ShiftIn<4>(V{}, sums);
+  for (int64_t i = 0; i < cells; i += kLanes<uint32_t>) {
+    const V own = Load(counts + i), sums = InclusiveSums(own);
     Store(counts + i, total + sums - own);
-    total += Shuffle<[](int) { return 7; }>(sums, sums);
+    total += Shuffle<[](int) { return kLanes<uint32_t> - 1; }>(sums, sums);
   }
 }
 
@@ -48,8 +50,9 @@ void Sweep(Word* words, int64_t count) {
   Unroll<kHalf>([&](auto i) { carried[i] = Splat(kLeastWord<Word>); });
   for (Word* tile = words; tile < words + count + kHalf; tile += kSweepTile<Word>) {
     V block[kBlock], straddle[kBlock];
-    Unroll<kBlock / kStrip>(
-        [&](auto i) NUMR_INLINE_LAMBDA { LoadStrip(tile + i * kStrip, kBlock, block + i * kStrip); });
+    Unroll<kBlock / kStrip>([&](auto i) NUMR_INLINE_LAMBDA {
+      LoadStrip(tile + i * kStrip, kBlock, block + i * kStrip);
+    });
     SortVectors<kBlock>(block);
     Unroll<kHalf>([&](auto i) NUMR_INLINE_LAMBDA {
       straddle[i] = ShiftIn<1>(carried[i], block[kHalf + i]);
@@ -70,28 +73,28 @@ template <typename Word>
 Word* CellSorter<Word>::Distribute(const Word* words, Run run, WordRange<Word> range, int tag_bits,
                                    Scratch<Word>& destination) {
   const int64_t count = run.count;
-  const CellMap<Word> map(range, count, tag_bits);
-  const int64_t cells = RoundUp(map.cells(), 8);
+  const CellMap<Word> map(range, count / kWordsPerCell<Word>, tag_bits);
+  const int64_t cells = RoundUp(map.cells(), kLanes<uint32_t>);
   uint16_t* const cell_of = cell_of_.Reserve(count);
-  uint16_t* const ends = cell_ends_.Reserve(cells);
+  uint32_t* const ends = cell_ends_.Reserve(cells);
   Word* const out = destination.Reserve(count + 3 * kSweepTile<Word>) + kSweepTile<Word>;
   words += run.begin;
 
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) cell_of[i] = map(words[i]);
+  map.Cells(words, count, cell_of);
   std::fill_n(ends, cells, 0);
 #pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i) ++ends[cell_of[i]];
   ExclusiveSums(ends, cells);
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < count; ++i) out[ends[cell_of[i]]++] = words[i];
+  ScatterToBins(
+      count, ends, [=](int64_t i) { return cell_of[i]; },
+      [=](int64_t i, size_t place) { out[place] = words[i]; });
   if (map.shift() == tag_bits) return out;  // a cell per key
 
   Sweep(out, count);
   for (int64_t i = 0; (i = FindDescent(out, i, count)) < count;) {
     const size_t cell = map(out[i]);
     const int32_t begin = cell == 0 ? 0 : ends[cell - 1];
-    const Run unsorted{run.begin + begin, ends[cell] - begin};
+    const Run unsorted{run.begin + begin, int32_t(ends[cell]) - begin};
     (unsorted.count <= kShortRun ? short_runs_ : long_runs_).push_back(unsorted);
     i = ends[cell];
   }

@@ -8,7 +8,7 @@
 
 namespace numr {
 
-// Positions and counts are 16 bits wide, which keeps the tables in the nearest caches.
+// Beyond this, a run and its tables outgrow the L2 cache. Cell numbers fit 16 bits.
 inline constexpr int64_t kCellSortLimit = 65535;
 
 // Sorts one run of up to kCellSortLimit words, on one thread.
@@ -30,7 +30,7 @@ class CellSorter {
   void SortShortRuns(Word* words);
 
   Scratch<uint16_t> cell_of_;
-  Scratch<uint16_t> cell_ends_;
+  Scratch<uint32_t> cell_ends_;
   Scratch<Word> sorted_;
   Scratch<Word> staging_;
   std::vector<Run> short_runs_;  // unsorted cells for the lane sorter

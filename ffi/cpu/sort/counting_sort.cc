@@ -2,6 +2,8 @@
 // Indices take a second pass, which sends each position to the next free place of its key.
 #include "cpu/sort/counting_sort.h"
 
+#include "cpu/scatter.h"
+
 namespace numr {
 
 bool CountingSorter::Suits(int64_t size, uint64_t span) {
@@ -54,12 +56,11 @@ void CountingSorter::WriteIndices(WordSource<int32_t> source, Output indices, in
       Index* const cursors = all_cursors + chunk * stride;
       const int64_t low = range_.low;
       ForEachWordBlock(source, chunks, chunk, [=](int64_t first, int64_t count, int32_t* words) {
-#pragma GCC unroll 4
-        for (int64_t i = 0; i < count; ++i) {
-          const int64_t rank = cursors[words[i] - low]++;
-          if (rank < keep) out[rank] = first + i;
-          __builtin_prefetch(out + rank + kCacheLineBytes / sizeof(Index), 1);
-        }
+        ScatterToBins(
+            count, cursors, [=](int64_t i) { return words[i] - low; },
+            [=](int64_t i, size_t rank) {
+              if (rank < size_t(keep)) out[rank] = first + i;
+            });
       });
     });
   };

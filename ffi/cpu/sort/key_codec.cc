@@ -12,7 +12,8 @@ Survey SurveyAs(const Bits* elements, int64_t count) {
   using Int = Signed<Bits>;
   using V = Vec<Int>;
   constexpr Int kMin = std::numeric_limits<Int>::min(), kMax = std::numeric_limits<Int>::max();
-  V low = Splat(kMax), high = Splat(kMin), flipped_low = low, flipped_high = high, least = low, any{};
+  V low = Splat(kMax), high = Splat(kMin), flipped_low = low, flipped_high = high, least = low,
+    any{};
   VisitAtLeastOnce(reinterpret_cast<const Int*>(elements), count, [&](V v) NUMR_INLINE_LAMBDA {
     low = Min(low, v);
     high = Max(high, v);
@@ -88,7 +89,8 @@ KeyCodec::KeyCodec(DType dtype, Order order, const Survey& survey)
     return merges && is_nan(bits) ? nan_rank : rank_on_line(bits);
   };
   // A negative NaN hides the most negative number from the survey.
-  const uint64_t most_negative = merges ? std::min(survey.unsigned_max, sign | largest) : signed_min;
+  const uint64_t most_negative =
+      merges ? std::min(survey.unsigned_max, sign | largest) : signed_min;
   const auto [low, high] = std::minmax({rank(signed_min), rank(signed_max), rank(most_negative),
                                         rank(survey.unsigned_min), rank(survey.unsigned_max)});
   const auto key_at = [&, low = low, high = high](uint64_t rank) {
@@ -149,7 +151,8 @@ void KeyCodec::Encode(Input elements, int64_t count, Packing packing, Word first
 template <typename Bits, typename Word>
 void KeyCodec::DecodeAs(const Word* words, int64_t count, Packing packing, Bits* elements) const {
   using Wide = std::conditional_t<sizeof(Bits) == 8, uint64_t, uint32_t>;
-  const Line lower = descending_ ? positive_ : negative_, upper = descending_ ? negative_ : positive_;
+  const Line lower = descending_ ? positive_ : negative_,
+             upper = descending_ ? negative_ : positive_;
   const Bits lower_flip = lower.flip, lower_offset = lower.offset;
   const Bits upper_flip = upper.flip, upper_offset = upper.offset;
   const Bits boundary = sign_boundary_, floor = floor_;

@@ -1,6 +1,6 @@
 // Quickselect with vector compression finds the kth greatest key, and one more pass lists the
-// positions that reach it. Each pivot is the member of a small sample that lies just past the wanted
-// rank, on the side of the middle, so a round usually discards far more than half.
+// positions that reach it. Each pivot is the member of a small sample that lies just past the
+// wanted rank, on the side of the middle, so a round usually discards far more than half.
 #include "cpu/sort/select.h"
 
 #include <algorithm>
@@ -84,15 +84,17 @@ template <typename Key>
 Key Selector<Key>::Select(const Key* keys, int64_t count, int64_t k, int32_t* positions) {
   auto [key, ties] = FindThreshold(keys, count, k);
   const Vec<Key> threshold = Splat(key);
-  ForEachVector(keys, count, [&, &ties = ties](int64_t i, Vec<Key> v, uint64_t lanes) NUMR_INLINE_LAMBDA {
-    uint64_t chosen = GreaterBits(v, threshold) & lanes;
-    if (ties > 0) {
-      uint64_t equal = ~(chosen | GreaterBits(threshold, v)) & lanes;
-      for (ties -= std::popcount(equal); ties < 0; ++ties) equal ^= std::bit_floor(equal);
-      chosen |= equal;
-    }
-    positions = AppendSetBits<kLanes<Key>>(chosen, i, positions);
-  });
+  ForEachVector(keys, count,
+                [&, &ties = ties](int64_t i, Vec<Key> v, uint64_t lanes) NUMR_INLINE_LAMBDA {
+                  uint64_t chosen = GreaterBits(v, threshold) & lanes;
+                  if (ties > 0) {
+                    uint64_t equal = ~(chosen | GreaterBits(threshold, v)) & lanes;
+                    for (ties -= std::popcount(equal); ties < 0; ++ties)
+                      equal ^= std::bit_floor(equal);
+                    chosen |= equal;
+                  }
+                  positions = AppendSetBits<kLanes<Key>>(chosen, i, positions);
+                });
   return key;
 }
 

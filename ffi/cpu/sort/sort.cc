@@ -1,6 +1,8 @@
 // Chooses how to sort, and connects that algorithm to the input and outputs:
 //
+//   tiny problems       rank_sort      counting each element's rank
 //   short rows          lane_sort      a network, one row per SIMD lane
+//   rows in order       presorted      a copy
 //   few possible keys   counting_sort  a histogram
 //   other rows          bucket_sort    distribution into buckets across threads, and then
 //                       cell_sort      distribution within the cache
@@ -17,13 +19,15 @@
 #include "cpu/sort/key_codec.h"
 #include "cpu/sort/lane_sort.h"
 #include "cpu/sort/network.h"
+#include "cpu/sort/presorted.h"
+#include "cpu/sort/rank_sort.h"
 #include "cpu/sort/ties.h"
 #include "cpu/transpose.h"
 
 namespace numr {
 namespace {
 
-constexpr int64_t kCyclesPerElement = 5;
+constexpr int64_t kCyclesPerElement = 6;
 // Short rows go through all their stages in blocks of about this many elements, in the L1 cache.
 constexpr int64_t kLaneBlock = 2048;
 
@@ -33,11 +37,17 @@ int TagBits(const SortProblem& problem) {
 
 // A network's cost per element grows with the row, and is shared by as many rows as fill its lanes.
 bool SuitsLanes(const SortProblem& problem) {
+  // Where it meets the cell sorter's, for 32- and 64-bit words. One byte is soon cheaper to count.
+  constexpr int64_t kLongestNarrow = kVectorBytes == 16 ? 256 : 4096;
+  constexpr int64_t kLongestWide = kVectorBytes == 16 ? 32 : 16 * kVectorBytes;
+  constexpr int64_t kLongestOfBytes = 512;
   const bool wide = problem.dtype.bytes == 8 && !problem.indices;
   const int64_t lanes = wide ? kLanes<int64_t> : kLanes<int32_t>;
-  const int64_t longest = wide ? 16 * lanes : 64 * lanes;
-  const int64_t filled = std::min(problem.shape.rows(), lanes);
-  return problem.shape.length <= std::max<int64_t>(longest * filled * filled / (lanes * lanes), 32);
+  const int64_t longest = wide                       ? kLongestWide
+                          : problem.dtype.bytes == 1 ? std::min(kLongestOfBytes, kLongestNarrow)
+                                                     : kLongestNarrow;
+  const bool filled = 4 * problem.shape.rows() >= 3 * RoundUp(problem.shape.rows(), lanes);
+  return problem.shape.length <= (filled ? longest : std::min<int64_t>(longest, 128));
 }
 
 // Turns sorted words into the outputs from `offset` on. `shape` is that of the words.
@@ -89,7 +99,9 @@ class WordSorter {
     if (!exact) BreakPrefixTies(problem, codec, packing, sorted, out);
 
     const AxisShape kept = problem.output_shape();
-    Word* const result = kept == sorted ? out : out == words ? kept_.Reserve(lanes_.Capacity(shape)) : words;
+    Word* const result = kept == sorted ? out
+                         : out == words ? kept_.Reserve(lanes_.Capacity(shape))
+                                        : words;
     for (int64_t o = 0; kept != sorted && o < kept.outer; ++o) {
       for (int64_t i = 0; i < kept.slab(); i += kLanes<Word>) {
         Store(result + o * kept.slab() + i, Load(out + o * sorted.slab() + i));
@@ -139,7 +151,8 @@ class WordSorter {
 class Sorter {
  public:
   void SortShortRows(const SortProblem& problem) {
-    const KeyCodec codec(problem.dtype, problem.order, Survey::Of(problem.input, problem.shape.size()));
+    const KeyCodec codec(problem.dtype, problem.order,
+                         Survey::Of(problem.input, problem.shape.size()));
     // Beside a short row's tag, 32 bits hold enough of any key to make ties rare.
     problem.indices || codec.significant_bits() <= 32 ? narrow_.SortShortRows(problem, codec)
                                                       : wide_.SortShortRows(problem, codec);
@@ -168,7 +181,8 @@ class Sorter {
       TransposeMatrix(slab.input + first, inner, length, count, input, length);
       SortLongRows(tile, workers);
     }
-    for (const auto& [from, to] : {std::pair(tile.values, slab.values), {tile.indices, slab.indices}}) {
+    for (const auto& [from, to] :
+         {std::pair(tile.values, slab.values), {tile.indices, slab.indices}}) {
       if (!to) continue;
       short_rows ? CopyMatrix(from, count, keep, count, to + first, inner)
                  : TransposeMatrix(from, keep, count, keep, to + first, inner);
@@ -177,6 +191,7 @@ class Sorter {
 
  private:
   void SortRow(const SortProblem& problem, Workers workers) {
+    if (SortIfPresorted(problem, workers)) return;
     const int64_t length = problem.shape.length;
     const KeyCodec codec(problem.dtype, problem.order, Survey::Of(problem.input, length, workers));
     // Up to this length, a 32-bit word has enough room beside the tag to make ties rare.
@@ -216,16 +231,19 @@ class Sorter {
 }  // namespace
 
 void Sort(const SortProblem& problem, Workers workers) {
-  if (problem.output_shape().size() == 0) return;
+  if (problem.output_shape().size() == 0 || SortIfTiny(problem)) return;
   const auto [outer, length, inner] = problem.shape;
   workers = workers.For(problem.shape.size() * kCyclesPerElement);
   std::vector<Sorter> sorters(workers.count());
   const bool short_rows = SuitsLanes(problem);
 
-  // Calls body(sorter, piece, workers of its own). A few long pieces each get all the workers.
+  // A few long rows each get all the workers, unless they divide evenly among them. Along a leading
+  // axis that also bounds the scratch memory, as every row in work needs copies.
+  const int64_t rows = problem.shape.rows();
+  const bool share = length > kCellSortLimit && rows < 4 * workers.count() &&
+                     (inner > 1 || rows % workers.count() != 0);
+  // Calls body(sorter, piece, workers of its own).
   const auto for_each_piece = [&](int64_t pieces, auto body) {
-    const bool share = length > kCellSortLimit && pieces < 4 * workers.count() &&
-                       pieces % workers.count() != 0;
     const Workers across = share ? Workers() : workers, within = share ? workers : Workers();
     const Chunks chunks{pieces, 4 * across.Tasks(pieces)};
     ParallelFor(across, std::min(chunks.count, pieces), [&](int64_t chunk, int worker) {
@@ -238,8 +256,9 @@ void Sort(const SortProblem& problem, Workers workers) {
   // Tiles are whole cache lines wide where they can be.
   const int64_t line = kCacheLineBytes / problem.dtype.bytes;
   const int64_t block_rows = RoundUp(std::max<int64_t>(kLaneBlock / length, 1), kLanes<int32_t>);
-  const int64_t tile_columns = short_rows ? RoundUp(2 * block_rows, 2 * line)
-                                          : std::min(line, CeilDiv(inner, workers.count()));
+  const int64_t tile_columns =
+      short_rows ? RoundUp(2 * block_rows, 2 * line)
+                 : std::min(line, CeilDiv(inner, share ? 2 : CeilDiv(workers.count(), outer)));
   if (short_rows && inner <= tile_columns) {
     const int64_t slabs = CeilDiv(block_rows, inner);
     for_each_piece(CeilDiv(outer, slabs), [&](Sorter& sorter, int64_t piece, Workers) {

@@ -13,7 +13,8 @@ int64_t FindTie(const Word* words, int64_t from, int64_t count, int64_t stride, 
   const Word key_bits = Word(~Unsigned<Word>{0} << tag_bits);
   for (; from + stride + kLanes<Word> <= count; from += kLanes<Word>) {
     const Vec<Word> difference = (Load(words + from) ^ Load(words + from + stride)) & key_bits;
-    const uint64_t ties = GreaterBits(Splat(Word(kLeastWord<Word> + 1)), difference ^ kLeastWord<Word>);
+    const uint64_t ties =
+        GreaterBits(Splat(Word(kLeastWord<Word> + 1)), difference ^ kLeastWord<Word>);
     if (ties) return from + std::countr_zero(ties);
   }
   for (; from + stride < count; ++from) {
@@ -22,8 +23,8 @@ int64_t FindTie(const Word* words, int64_t from, int64_t count, int64_t stride, 
   return count;
 }
 
-// Ties are rare in most data, and most of the rest are true duplicates, already in order. A run that
-// is not gets the next bits of its keys in place of the ones it shares, and is sorted again.
+// Ties are rare in most data, and most of the rest are true duplicates, already in order. A run
+// that is not gets the next bits of its keys in place of the ones it shares, and is sorted again.
 template <typename Word, typename Bits>
 class TieBreaker {
  public:
@@ -74,7 +75,8 @@ class TieBreaker {
 };
 
 // Writes the elements of a row that are `members` of one tie class over that class's place in the
-// sorted row. It stores every element and advances only past members, so it does not branch on them.
+// sorted row. It stores every element and advances only past members, so it does not branch on
+// them.
 template <typename Int, typename Test>
 void CopyMembers(const Int* row, int64_t length, int64_t stride, Test member, Int* out,
                  int64_t count) {
@@ -119,7 +121,8 @@ void RestoreClass(const SortProblem& problem, Int example, Test member, Workers 
     }
     std::vector<int64_t> starts(chunks.count + 1);  // only a contiguous row is given workers
     ParallelFor(workers, chunks.count, [&](int64_t chunk, int) {
-      starts[chunk + 1] = std::count_if(in + chunks.Begin(chunk), in + chunks.Begin(chunk + 1), member);
+      starts[chunk + 1] =
+          std::count_if(in + chunks.Begin(chunk), in + chunks.Begin(chunk + 1), member);
     });
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     ParallelFor(workers, chunks.count, [&](int64_t chunk, int) {

@@ -2,8 +2,8 @@
 //
 // The reduction reads the row once, to take the maximum of each block. The k greatest elements lie
 // in the k blocks with the greatest maxima, and are no less than the least of those maxima. So only
-// these blocks are read again, and in random data little more than k elements pass. Unlike a running
-// threshold, this does not slow down on ascending input.
+// these blocks are read again, and in random data little more than k elements pass. Unlike a
+// running threshold, this does not slow down on ascending input.
 //
 // Long rows go a span at a time, which bounds the scratch memory, and are shared among threads.
 #include <cmath>
@@ -19,8 +19,6 @@
 namespace numr {
 namespace {
 
-// Below this length, the fixed cost of reducing a row exceeds that of a pruned network on it.
-constexpr int64_t kShortestReduced = 384;
 // A span's blocks are read again from the L2 or L3 cache.
 constexpr int64_t kSpanBytes = 1 << 20;
 // Spans are at least this many times longer than k, so that their fixed costs stay small.
@@ -53,8 +51,7 @@ NUMR_INLINE V FoldMaxima(const V* v) {
 template <typename Int>
 class Reducer {
  public:
-  // Selection works on at least 32 bits.
-  using Key = std::conditional_t<sizeof(Int) == 8, int64_t, int32_t>;
+  using Key = WideKey<Int>;
 
   // Between k and `capacity` candidates are kept. Keys are greatest for the best elements.
   Reducer(KeyOrder<Int> order, int64_t k, int64_t capacity)
@@ -69,8 +66,8 @@ class Reducer {
 
   void Add(const Int* span, int64_t length, int64_t first_position, Workspace& space) {
     // Selecting among the maxima costs about as much as rereading the chosen blocks.
-    const int64_t block = std::max<int64_t>(
-        std::bit_floor(uint64_t(std::sqrt(4.0 * length / k_))), kLanes<Int>);
+    const int64_t block =
+        std::max<int64_t>(std::bit_floor(uint64_t(std::sqrt(4.0 * length / k_))), kLanes<Int>);
     const int64_t blocks = length / block;
     const bool blocked = blocks >= 2 * k_;
     int32_t* const positions = space.positions.Reserve((blocked ? (k_ + 1) * block : k_) + kSlack);
@@ -87,7 +84,8 @@ class Reducer {
     }
 
     const int64_t count = count_ + found;
-    if (std::ssize(keys_) < count + kSlack) keys_.resize(count + kSlack), positions_.resize(count + kSlack);
+    if (std::ssize(keys_) < count + kSlack)
+      keys_.resize(count + kSlack), positions_.resize(count + kSlack);
     for (int64_t i = 0; i < found; ++i) {
       keys_[count_ + i] = order_.Distinct(span[positions[i]]);
       positions_[count_ + i] = first_position + positions[i];
@@ -116,7 +114,8 @@ class Reducer {
   }
 
  private:
-  static constexpr int64_t kSlack = std::max<int64_t>(Selector<Key>::kSlack, kLanes<Int>) + kPositionSlack;
+  static constexpr int64_t kSlack =
+      std::max<int64_t>(Selector<Key>::kSlack, kLanes<Int>) + kPositionSlack;
 
   // Lane-wise maxima of a block, with narrow lanes folded into the Key lanes that hold them.
   NUMR_INLINE static Vec<Key> LaneMaxima(const Int* block, int64_t size, KeyOrder<Int> order) {
@@ -180,7 +179,8 @@ void Reduce(const SortProblem& problem, int64_t tile_columns, int64_t parts, int
             Workers workers, Int* candidates, int32_t* origins) {
   const AxisShape shape = problem.shape, reduced = shape.WithLength(parts * capacity);
   const int64_t k = problem.keep, tiles = CeilDiv(shape.inner, tile_columns);
-  const int64_t span = std::max<int64_t>(kSpanBytes / sizeof(Int) / tile_columns, k * kSpanPerCandidate);
+  const int64_t span =
+      std::max<int64_t>(kSpanBytes / sizeof(Int) / tile_columns, k * kSpanPerCandidate);
   const KeyOrder<Int> order(problem.dtype, {!problem.order.descending, true});
   const int64_t pieces = shape.outer * tiles * parts;
   ParallelRanges(workers, pieces, 1, [&](int64_t begin, int64_t end) {
@@ -214,22 +214,34 @@ void Reduce(const SortProblem& problem, int64_t tile_columns, int64_t parts, int
   });
 }
 
+// Sort prunes its networks to k. On many short rows that beats the fixed costs of reducing each.
+bool ReductionPays(AxisShape shape, int64_t k) {
+  constexpr int64_t kShortestReduced = 384, kLongestPruned = 2048, kLengthPerK = 12;
+  const bool fills_lanes = shape.rows() >= kLanes<int32_t> && kVectorBytes > 16;
+  const int64_t transposition = shape.inner > 1 ? 2 : 1;  // which only the reduction needs
+  const int64_t pruned =
+      std::min(transposition * (kShortestReduced + kLengthPerK * k), kLongestPruned);
+  return 2 * k <= shape.length && shape.length >= (fills_lanes ? pruned : kShortestReduced / 6);
+}
+
 }  // namespace
 
 void TopK(const SortProblem& problem, Workers workers) {
   const AxisShape shape = problem.shape;
   const int64_t k = problem.keep;
   if (problem.output_shape().size() == 0) return;
-  if (shape.length < kShortestReduced || 2 * k > shape.length) return Sort(problem, workers);
+  if (!ReductionPays(shape, k)) return Sort(problem, workers);
 
   // Room for the few that pass beyond k saves most rows a second selection.
   const int64_t capacity = std::min(k + k / 4 + 4, shape.length / 2);
   const int64_t tile_columns = std::min(shape.inner, kCacheLineBytes / problem.dtype.bytes);
   const int64_t tiles = shape.outer * CeilDiv(shape.inner, tile_columns);
-  const Workers readers = workers.For(shape.size() * problem.dtype.bytes / 8 + shape.rows() * k * 32);
+  const Workers readers =
+      workers.For(shape.size() * problem.dtype.bytes / 8 + shape.rows() * k * 32);
   // Rows are split only if there are too few to go round, as each part adds candidates.
   const int64_t parts = std::clamp<int64_t>(
-      tiles >= 4 * readers.count() ? 1 : readers.count() / std::gcd<int64_t>(tiles, readers.count()),
+      tiles >= 4 * readers.count() ? 1
+                                   : readers.count() / std::gcd<int64_t>(tiles, readers.count()),
       1, std::max<int64_t>(shape.length / (8 * capacity), 1));
 
   SortProblem ranking = problem;

@@ -57,6 +57,13 @@ class CellMap {
   int64_t cells() const { return (*this)(range_.high) + 1; }
   size_t operator()(Word word) const { return WordRange<Word>{range_.low, word}.span() >> shift_; }
 
+  // The cell of each word, for up to 65536 cells.
+  void Cells(const Word* words, int64_t count, uint16_t* cell_of) const {
+    const CellMap map = *this;
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) cell_of[i] = map(words[i]);
+  }
+
   // Bounds on the words in cells [begin, end).
   WordRange<Word> Bounds(int64_t begin, int64_t end) const {
     const auto start = [&](Unsigned<Word> cell) { return range_.low + (cell << shift_); };

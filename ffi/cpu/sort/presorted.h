@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cpu/sort/sort.h"
+
+namespace numr {
+
+// Solves a one-row problem if its input is already in order, or in reverse order. On other input it
+// gives up at the first pair that rules out both, which is usually within one vector.
+bool SortIfPresorted(const SortProblem& problem, Workers workers);
+
+}  // namespace numr

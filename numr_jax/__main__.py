@@ -1,0 +1,45 @@
+"""`python -m numr_jax`: says what is in use, and races it against stock JAX."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import numr_jax as nx
+from numr_jax._library import INSTRUCTION_SET, SUPPORTED_INSTRUCTION_SETS
+from numr_jax._timing import median_seconds
+
+_SECONDS_PER_TIMING = 0.1
+
+
+def _race(name: str, ours: Callable[..., Any], stock: Callable[..., Any], *inputs: Any) -> None:
+    arrays = [jax.device_put(array, jax.devices("cpu")[0]) for array in inputs]
+    calls = [partial(jax.jit(function), *arrays) for function in (ours, stock)]
+    for results in zip(*(jax.tree.leaves(call()) for call in calls), strict=True):
+        np.testing.assert_array_equal(*results, err_msg=name)
+    fast, slow = (1e3 * median_seconds(call, _SECONDS_PER_TIMING) for call in calls)
+    print(f"{name:<34}{fast:9.2f} ms{slow:9.2f} ms{slow / fast:8.1f}x", flush=True)
+
+
+def main() -> None:
+    print(", ".join(f"{name} {version(name)}" for name in ("numr_jax", "jax", "jaxlib", "numpy")))
+    supported = ", ".join(SUPPORTED_INSTRUCTION_SETS)
+    print(f"cpu: native kernels for {INSTRUCTION_SET} (this processor runs {supported})")
+    if jax.default_backend() != "cpu":
+        print(f"{jax.default_backend()}: no native kernels, so stock JAX runs there")
+
+    print(f"\n{'on the CPU':<34}{'numr_jax':>12}{'stock JAX':>12}{'ratio':>9}")
+    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    _race("sort 500000", nx.sort, jnp.sort, normal(500_000))
+    _race("sort 16384x32", nx.sort, jnp.sort, normal((16384, 32)))
+    _race("argsort 500000", nx.argsort, jnp.argsort, normal(500_000))
+    logits = normal((32, 128_000))
+    _race("top_k 32x128000, k=50", partial(nx.top_k, k=50), partial(jax.lax.top_k, k=50), logits)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Other platforms, and export."""
+
+import jax
+import pytest
+from jax import export
+
+import numr_jax._kernel
+from tests.ops import assert_same, compiled_text, every_op, kernel_calls
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """Gives the CPU the lowering that other platforms get."""
+    monkeypatch.setattr(numr_jax._kernel, "NATIVE_DTYPES", frozenset())
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@every_op
+def test_the_stock_lowering_gives_the_same_results(op, without_kernels):
+    inputs, batch = op.inputs(), op.batch(2)
+    assert kernel_calls(op, compiled_text(op.ours, *inputs)) == 0
+    assert_same(op.ours(*inputs), op.stock(*inputs))
+    in_axes = [0] + [None] * (len(inputs) - 1)
+    mapped = [batch[0], *inputs[1:]]
+    assert_same(jax.vmap(op.ours, in_axes)(*mapped), jax.vmap(op.stock, in_axes)(*mapped))
+
+
+@every_op
+def test_a_tpu_gets_no_custom_call(op):
+    exported = export.export(jax.jit(op.ours), platforms=["tpu"])(*op.inputs())
+    assert "@numr_" not in exported.mlir_module()
+
+
+@every_op
+def test_export_with_a_symbolic_batch(op):
+    (size,) = export.symbolic_shape("size")
+    types = [jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for x in op.inputs()]
+    allowed = [export.DisabledSafetyCheck.custom_call(op.target)]
+    exported = export.export(jax.jit(jax.vmap(op.ours)), disabled_checks=allowed)(*types)
+    assert f"@{op.target}" in exported.mlir_module()
+    batch = op.batch(3)
+    assert_same(exported.call(*batch), jax.vmap(op.stock)(*batch))
