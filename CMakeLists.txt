@@ -22,11 +22,20 @@ add_library(runtime OBJECT
   ffi/cpu/call.cc
   ffi/cpu/memory.cc
   ffi/cpu/parallel.cc
+  ffi/cpu/search/handlers.cc
   ffi/cpu/sort/handlers.cc)
 target_link_libraries(runtime PUBLIC settings)
 
 # Compiled once per instruction set.
 set(KERNEL_SOURCES
+  ffi/cpu/search/bincount.cc
+  ffi/cpu/search/count_nonzero.cc
+  ffi/cpu/search/nonzero.cc
+  ffi/cpu/search/searchsorted.cc
+  ffi/cpu/search/table_search.cc
+  ffi/cpu/search/unique.cc
+  ffi/cpu/search/unravel.cc
+  ffi/cpu/search/where.cc
   ffi/cpu/sort/bucket_sort.cc
   ffi/cpu/sort/cell_sort.cc
   ffi/cpu/sort/counting_sort.cc

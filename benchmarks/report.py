@@ -51,8 +51,8 @@ def write_docs(results: Sequence[Measurement], folder: Path) -> None:
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "numpy", "torch"))
     sections = [
         "# Benchmark results",
-        "Written by `python -m benchmarks --write-docs`. [Performance](performance.md) has the method.",
-        f"{os.cpu_count()} cores of {_processor()}, with the {INSTRUCTION_SET} kernels; {versions}.",
+        "Written by `python -m benchmarks --write-docs`; see [the method](performance.md).",
+        f"{os.cpu_count()} cores of {_processor()}, {INSTRUCTION_SET} kernels; {versions}.",
         summary_table(results),
         "![Speed relative to stock JAX and to the best peer](benchmarks.svg)",
         _table(headings, rows),

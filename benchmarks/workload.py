@@ -28,10 +28,10 @@ DISTRIBUTIONS = (
 
 
 def draw(
-    shape: tuple[int, ...], dtype: str, distribution: str = "normal", axis: int = -1
+    shape: tuple[int, ...], dtype: str, distribution: str = "normal", axis: int = -1, seed: int = 0
 ) -> np.ndarray:
     """Seeded data. Ordered distributions are ordered along `axis`."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     values = rng.standard_normal(shape)
     match distribution:
         case "uniform":
@@ -57,7 +57,7 @@ def draw(
         limits = np.iinfo(dtype)
         values = np.clip(values / 8, -0.49, 0.49) * (limits.max - limits.min)
         values += (limits.max + limits.min) // 2
-    return np.ascontiguousarray(values.astype(jnp.dtype(dtype)))
+    return np.array(values, jnp.dtype(dtype), order="C")
 
 
 def describe(operation: str, shape: tuple[int, ...], dtype: str, *details: str) -> str:

@@ -1,5 +1,25 @@
 """Fast native kernels for JAX, with JAX's own signatures and results."""
 
+from numr_jax._bincount import bincount
+from numr_jax._nonzero import argwhere, count_nonzero, flatnonzero, nonzero, unravel_index
+from numr_jax._searchsorted import searchsorted
 from numr_jax._sorting import argsort, sort, sort_with_indices, top_k
+from numr_jax._unique import count_unique, unique
+from numr_jax._where import where
 
-__all__ = ["argsort", "sort", "sort_with_indices", "top_k"]
+__all__ = [
+    "argsort",
+    "argwhere",
+    "bincount",
+    "count_nonzero",
+    "count_unique",
+    "flatnonzero",
+    "nonzero",
+    "searchsorted",
+    "sort",
+    "sort_with_indices",
+    "top_k",
+    "unique",
+    "unravel_index",
+    "where",
+]

@@ -19,8 +19,7 @@ _SECONDS_PER_TIMING = 0.1
 def _race(name: str, ours: Callable[..., Any], stock: Callable[..., Any], *inputs: Any) -> None:
     arrays = [jax.device_put(array, jax.devices("cpu")[0]) for array in inputs]
     calls = [partial(jax.jit(function), *arrays) for function in (ours, stock)]
-    for results in zip(*(jax.tree.leaves(call()) for call in calls), strict=True):
-        np.testing.assert_array_equal(*results, err_msg=name)
+    jax.tree.map(np.testing.assert_array_equal, *(jax.tree.leaves(call()) for call in calls))
     fast, slow = (1e3 * median_seconds(call, _SECONDS_PER_TIMING) for call in calls)
     print(f"{name:<34}{fast:9.2f} ms{slow:9.2f} ms{slow / fast:8.1f}x", flush=True)
 
@@ -39,6 +38,10 @@ def main() -> None:
     _race("argsort 500000", nx.argsort, jnp.argsort, normal(500_000))
     logits = normal((32, 128_000))
     _race("top_k 32x128000, k=50", partial(nx.top_k, k=50), partial(jax.lax.top_k, k=50), logits)
+    table, queries = np.sort(normal(500_000)), normal(500_000)
+    _race("searchsorted 500000 in 500000", nx.searchsorted, jnp.searchsorted, table, queries)
+    ids = np.rint(100 * queries).astype(np.int32)
+    _race("unique 500000", partial(nx.unique, size=1000), partial(jnp.unique, size=1000), ids)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.export import is_symbolic_dim
+from jax.extend.core import concrete_or_error
 from jax.typing import ArrayLike, DTypeLike
 
 NATIVE_DTYPES = frozenset(
@@ -21,14 +23,17 @@ NATIVE_DTYPES = frozenset(
 
 def as_array(name: str, value: ArrayLike) -> jax.Array:
     """Converts what `jax.numpy` functions take. Like them, it refuses lists."""
-    if not (isinstance(value, jax.Array | np.ndarray) or np.isscalar(value)) and not hasattr(
+    if isinstance(value, jax.Array):
+        return value
+    if not (isinstance(value, np.ndarray) or np.isscalar(value)) and not hasattr(
         value, "__jax_array__"
     ):
         raise TypeError(f"{name} must be an array or a scalar; got {type(value).__name__}")
     return jnp.asarray(value)
 
 
-def as_integer(name: str, value: Any) -> int:
+def as_integer(name: str, value: Any) -> Any:
+    """Returns an int, or the symbolic size that stands for one during export."""
     try:
         return value if is_symbolic_dim(value) else operator.index(value)
     except TypeError:
@@ -43,6 +48,16 @@ def as_axis(axis: Any, shape: tuple[int, ...]) -> int:
             f"axis {axis} is out of bounds for an array of dimension {len(shape)} (shape {shape})"
         )
     return axis % len(shape)
+
+
+def as_size(name: str, value: Any) -> Any:
+    """Checks an argument that sets the length of a result."""
+    if isinstance(value, Tracer):
+        value = concrete_or_error(None, value, f"`{name}` sets a shape, so it must be static.")
+    size = as_integer(name, value)
+    if not is_symbolic_dim(size) and size < 0:
+        raise ValueError(f"{name} must not be negative; got {name}={size}")
+    return size
 
 
 def default_int() -> np.dtype:

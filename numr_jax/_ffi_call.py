@@ -39,15 +39,18 @@ def call_target(
     *operands: jax.Array,
     results: Sequence[Any],
     batch_rank: int,
-    trailing: int,
     partitions: int,
     attributes: Mapping[str, int],
 ) -> list[jax.Array]:
-    """Calls `target`. Operands and `results` have `trailing` of their batch axes at the end."""
+    """Calls `target`. Of the batch axes, as many as the attribute `trailing` come last."""
+    trailing = attributes.get("trailing", 0)
     if partitions == 1:
-        named = (*attributes.items(), ("trailing", trailing))
         return _custom_call.bind(
-            *operands, target=target, results=tuple(results), batch_rank=0, attributes=named
+            *operands,
+            target=target,
+            results=tuple(results),
+            batch_rank=0,
+            attributes=(*attributes.items(),),
         )
 
     def batch_first(ndim: int) -> list[int]:
@@ -56,7 +59,7 @@ def call_target(
 
     def widen(operand: jax.Array) -> jax.Array:
         sizes = zip(operand.shape, avals[0].shape[:batch_rank], strict=False)
-        batch = [size if size == full else partitions for size, full in sizes]
+        batch = [size if size == full else min(partitions, full) for size, full in sizes]
         return jnp.broadcast_to(operand, (*batch, *operand.shape[batch_rank:]))
 
     avals = tuple(_permute(aval, batch_first(aval.ndim)) for aval in results)
@@ -65,7 +68,7 @@ def call_target(
         target=target,
         results=avals,
         batch_rank=batch_rank,
-        attributes=(*attributes.items(), ("trailing", 0)),
+        attributes=(*{**attributes, "trailing": 0, "partitions": partitions}.items(),),
     )
     return [output.transpose(np.argsort(batch_first(output.ndim)).tolist()) for output in outputs]
 

@@ -1,12 +1,11 @@
 """The factory that makes a JAX primitive of each FFI target.
 
 Every operand and result of a kernel has the shape ``(*batch, *core)``. The kernel works along the
-core axes, whose number is fixed for each operand. All operands have equally many batch axes, and
-one of size 1 is shared by the whole batch without being copied. Batching, sharding and dead-code
-rules all follow from that.
+core axes, whose number is fixed for each operand. Batch axes broadcast, and an operand that the
+batch shares is not copied. Batching, sharding and dead-code rules all follow from that.
 
-A kernel that maps one row to rows may also take ``trailing=n``: the last n batch axes then come
-after the core axis. That is how a leading axis is reached without a transpose.
+A kernel that maps one row to rows may instead take the parameter ``trailing``: that many batch axes
+then come after the core axis. That is how a leading axis is reached without a transpose.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +25,7 @@ from jax.typing import DTypeLike
 from numr_jax._arguments import NATIVE_DTYPES
 from numr_jax._ffi_call import call_target, partition_count
 
-Results = Sequence[jax.Array | None]  # None in place of each result that is not wanted
+Results = Sequence[jax.Array | None]  # None in place of each that is not wanted, or is zero
 
 
 class Core(NamedTuple):
@@ -42,15 +41,17 @@ class Kernel:
 
     Args:
       name: The target's name without its prefix.
-      ranks: The number of core axes of each operand.
+      ranks: The number of core axes of each operand. A call may leave out the last operands.
       results: ``results(*cores, **params)`` gives the `Core` of each result.
-      reference: ``reference(*operands, wanted, trailing, **params)`` computes the same results
-        with stock JAX, for other platforms and dtypes.
-      jvp: ``jvp(operands, tangents, wanted, trailing, **params)`` gives the results and their
-        tangents, with None for a zero tangent on either side. Without it, all tangents are zero.
-      any_axis: Whether the kernel takes `trailing`.
+      reference: ``reference(*operands, **params)`` computes the results with stock JAX, for other
+        platforms and dtypes. It sees one item of the batch, unless there is a ``trailing``.
+      jvp: ``jvp(operands, tangents, **params)`` gives the results and their tangents. Without it,
+        all tangents are zero.
+      transpose: For a kernel that `jvp` applies to tangents. ``transpose(cotangent, *operands,
+        **params)`` gives each operand's cotangent for one item. The linear operands arrive as None.
 
-    Parameters that are ints or bools reach the handler as int64 attributes.
+    The parameter ``wanted`` says which results to compute. Parameters that are ints or bools reach
+    the handler as int64 attributes.
     """
 
     def __init__(
@@ -61,128 +62,152 @@ class Kernel:
         results: Callable[..., Sequence[Core]],
         reference: Callable[..., Results],
         jvp: Callable[..., tuple[Results, Results]] | None = None,
-        any_axis: bool = False,
+        transpose: Callable[..., Results] | None = None,
     ) -> None:
         self._ranks, self._results, self._reference, self._jvp = ranks, results, reference, jvp
-        self._any_axis = any_axis
         self.primitive = primitive = Primitive(f"numr_{name}")
         primitive.multiple_results = True
         primitive.def_impl(partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._differentiate
+        if transpose:
+            ad.primitive_transposes[primitive] = partial(self._transpose, transpose)
         partial_eval.dce_rules[primitive] = _drop_unused_results
         mlir.register_lowering(primitive, mlir.lower_fun(self._stock))
         mlir.register_lowering(primitive, self._lower_on_cpu, platform="cpu")
 
     def __call__(
-        self, *operands: jax.Array, wanted: Sequence[bool], trailing: int = 0, **params: Any
+        self, *operands: jax.Array, wanted: Sequence[bool] = (True,), **params: Any
     ) -> list[Any]:
         """Returns the results, with None for each that is not `wanted`."""
-        params.update(wanted=tuple(wanted), trailing=trailing)
-        operands = self._gather_core_axes(_vary_alike(operands), params)
-        results = iter(self.primitive.bind(*operands, **params))
+        params["wanted"] = tuple(map(bool, wanted))
+        batch_ranks = [len(batch) for batch, _ in self._split_shapes(operands, params)]
+        aligned = [
+            lax.expand_dims(operand, range(max(batch_ranks) - rank))
+            for operand, rank in zip(operands, batch_ranks, strict=True)
+        ]
+        results = iter(
+            self.primitive.bind(*self._gather_core_axes(_vary_alike(aligned), params), **params)
+        )
         return [next(results) if want else None for want in wanted]
 
-    def _gather_core_axes(self, operands: Sequence[jax.Array], params: dict) -> tuple:
-        """On an explicit mesh, refuses a sharded core axis if stock JAX does, or else gathers it."""
+    def _split_shapes(self, operands: Sequence[Any], params: dict) -> list[tuple[tuple, tuple]]:
+        return [_split(x.shape, r, params) for x, r in zip(operands, self._ranks, strict=False)]
+
+    def _gather_core_axes(self, operands: Sequence[jax.Array], params: dict) -> list[jax.Array]:
+        """On an explicit mesh, refuses a sharded core axis if stock JAX does, or gathers it."""
         gathered = []
-        for operand, rank in zip(operands, self._ranks, strict=True):
+        for operand, rank in zip(operands, self._ranks, strict=False):
             sharding = jax.typeof(operand).sharding
-            batch, core = _split(sharding.spec, rank, params["trailing"])
+            batch, core = _split(sharding.spec, rank, params)
             if any(core):
                 jax.eval_shape(partial(self._stock, **params), *operands)
-                spec = jax.P(*_join(batch, (None,) * rank, params["trailing"]))
+                spec = jax.P(*_join(batch, (None,) * rank, params))
                 operand = jax.sharding.reshard(operand, sharding.update(spec=spec))
             gathered.append(operand)
-        return tuple(gathered)
+        return gathered
 
-    def _abstract_eval(
-        self, *avals: ShapedArray, wanted: Sequence[bool], trailing: int, **params: Any
-    ) -> list[ShapedArray]:
+    def _abstract_eval(self, *avals: ShapedArray, **params: Any) -> list[ShapedArray]:
         cores, batches, specs = [], [], []
-        for aval, rank in zip(avals, self._ranks, strict=True):
-            batch, core = _split(aval.shape, rank, trailing)
+        for aval, rank in zip(avals, self._ranks, strict=False):
+            batch, core = _split(aval.shape, rank, params)
             cores.append(Core(core, aval.dtype, aval.weak_type))
             batches.append(batch)
-            specs.append(_split(aval.sharding.spec, rank, trailing)[0])
+            specs.append(_split(aval.sharding.spec, rank, params)[0])
         batch = lax.broadcast_shapes(*batches)
         spec = tuple(next(filter(None, names), None) for names in zip(*specs, strict=True))
         # Updating an operand's type keeps its mesh and the axes that it varies over in shard_map.
         model = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
         return [
             model.update(
-                shape=_join(batch, core.shape, trailing),
+                shape=_join(batch, core.shape, params),
                 dtype=np.dtype(core.dtype),
                 weak_type=core.weak_type,
                 sharding=model.sharding.update(
-                    spec=jax.P(*_join(spec, (None,) * len(core.shape), trailing))
+                    spec=jax.P(*_join(spec, (None,) * len(core.shape), params))
                 ),
             )
-            for core in _select(self._results(*cores, **params), wanted)
+            for core in _select(self._results(*cores, **params), params["wanted"])
         ]
 
     def _batch(
-        self, operands: Sequence[jax.Array], axes: Sequence[Any], *, trailing: int, **params: Any
+        self, operands: Sequence[jax.Array], axes: Sequence[Any], **params: Any
     ) -> tuple[Sequence[jax.Array], list[int]]:
-        if self._any_axis:
+        if "trailing" in params:
             (axis,) = axes  # it stays where it is, before or after the core axis
-            trailing += axis >= operands[0].ndim - trailing - 1
+            params["trailing"] += axis >= operands[0].ndim - params["trailing"] - 1
         else:
             axis = 0
             operands = [
                 operand[None] if at is None else jnp.moveaxis(operand, at, 0)
                 for operand, at in zip(operands, axes, strict=True)
             ]
-        results = self.primitive.bind(*operands, trailing=trailing, **params)
+        results = self.primitive.bind(*operands, **params)
         return results, [axis] * len(results)
 
     def _differentiate(
         self, operands: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
     ) -> tuple[list[jax.Array], list[Any]]:
         wanted = params["wanted"]
-        if self._jvp is None:
-            results, result_tangents = self(*operands, **params), [None] * len(wanted)
-        else:
-            nonzero = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
-            results, result_tangents = self._jvp(operands, nonzero, **params)
+        given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+        results, changes = (
+            self._jvp(operands, given, **params)
+            if self._jvp and any(tangent is not None for tangent in given)
+            else (self(*operands, **params), [None] * len(wanted))
+        )
         kept = _select(results, wanted)
         return kept, [
-            ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
-            for result, tangent in zip(kept, _select(result_tangents, wanted), strict=True)
+            ad.Zero(jax.typeof(result).to_tangent_aval()) if change is None else change
+            for result, change in zip(kept, _select(changes, wanted), strict=True)
+        ]
+
+    def _transpose(
+        self, rule: Callable[..., Results], cotangents: Sequence[Any], *operands: Any, **params: Any
+    ) -> Results:
+        (cotangent,) = map(ad.instantiate_zeros, cotangents)
+        types = [x.aval if ad.is_undefined_primal(x) else x for x in operands]
+        known = [None if ad.is_undefined_primal(x) else x for x in operands]
+        batch_rank = types[0].ndim - self._ranks[0]
+        items = _map_items(partial(rule, **params), batch_rank, cotangent, *known)
+        return [
+            _sum_to(item, aval) if x is None else None
+            for item, aval, x in zip(items, types, known, strict=False)
         ]
 
     def _stock(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
-        return _select(self._reference(*operands, **params), params["wanted"])
+        def compute(*items: jax.Array) -> list[jax.Array]:
+            return _select(self._reference(*items, **params), params["wanted"])
 
-    def _lower_on_cpu(self, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-        native = all(aval.dtype in NATIVE_DTYPES for aval in ctx.avals_in)  # type: ignore[attr-defined]
+        batch_rank = 0 if "trailing" in params else operands[0].ndim - self._ranks[0]
+        return _map_items(compute, batch_rank, *operands)
+
+    def _lower_on_cpu(self, ctx: Any, *values: Any, **params: Any) -> Any:
+        native = all(aval.dtype in NATIVE_DTYPES for aval in ctx.avals_in)
         if not native or any(map(is_symbolic_dim, params.values())):
             return mlir.lower_fun(self._stock)(ctx, *values, **params)
         attributes = {name: value for name, value in params.items() if isinstance(value, int)}
-        trailing = attributes.pop("trailing")
         attributes["wanted"] = sum(want << i for i, want in enumerate(params["wanted"]))
         call = partial(
             call_target,
             self.primitive.name,
             results=ctx.avals_out,
-            batch_rank=ctx.avals_in[0].ndim - self._ranks[0],  # type: ignore[attr-defined]
-            trailing=trailing,
+            batch_rank=ctx.avals_in[0].ndim - self._ranks[0],
             partitions=partition_count(ctx),
             attributes=attributes,
         )
         return mlir.lower_fun(call)(ctx, *values)
 
 
-def _split(values: Sequence[Any], rank: int, trailing: int) -> tuple[tuple, tuple]:
+def _split(values: Sequence[Any], rank: int, params: dict) -> tuple[tuple, tuple]:
     """Separates one value per axis into those of the batch axes and those of the core axes."""
     values = tuple(values)
-    start = len(values) - trailing - rank
+    start = len(values) - params.get("trailing", 0) - rank
     return values[:start] + values[start + rank :], values[start : start + rank]
 
 
-def _join(batch: tuple, core: tuple, trailing: int) -> tuple:
-    leading = len(batch) - trailing
+def _join(batch: tuple, core: tuple, params: dict) -> tuple:
+    leading = len(batch) - params.get("trailing", 0)
     return (*batch[:leading], *core, *batch[leading:])
 
 
@@ -190,8 +215,35 @@ def _select(items: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     return [item for item, want in zip(items, wanted, strict=True) if want]
 
 
+def _map_items(function: Callable[..., Any], batch_rank: int, *arrays: Any) -> Any:
+    """Maps over the leading axes without copying what they share. Arrays may be None."""
+    if batch_rank == 0:
+        return function(*arrays)
+    (size,) = lax.broadcast_shapes(*(x.shape[:1] for x in arrays if x is not None))
+    axes = [0 if x is not None and x.shape[0] == size else None for x in arrays]
+    items = [x if x is None or axis == 0 else x[0] for x, axis in zip(arrays, axes, strict=True)]
+    # vmap wants the mapped axes to be sharded alike on an explicit mesh.
+    shardings = [jax.typeof(x).sharding for x, axis in zip(items, axes, strict=True) if axis == 0]
+    if sharded := next((sharding for sharding in shardings if sharding.spec[0]), None):
+        for i in (i for i, axis in enumerate(axes) if axis == 0):
+            spec = jax.P(sharded.spec[0], *jax.typeof(items[i]).sharding.spec[1:])
+            items[i] = jax.sharding.reshard(items[i], sharded.update(spec=spec))
+    return jax.vmap(partial(_map_items, function, batch_rank - 1), axes)(*items)
+
+
+def _sum_to(cotangent: jax.Array, aval: ShapedArray) -> jax.Array:
+    """The transpose of sharing an operand of type `aval` across the batch."""
+    shared = [axis for axis, size in enumerate(aval.shape) if size != cotangent.shape[axis]]
+    total = cotangent.sum(shared, keepdims=True) if shared else cotangent
+    if jax.typeof(total).sharding.spec != aval.sharding.spec:
+        total = jax.sharding.reshard(
+            total, jax.typeof(total).sharding.update(spec=aval.sharding.spec)
+        )
+    return total
+
+
 def _vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """Inside shard_map, marks every operand as varying over each mesh axis that any of them does."""
+    """Inside shard_map, makes every operand vary over each mesh axis that any of them does."""
     varying = [jax.typeof(operand).mat.varying for operand in operands]
     union = frozenset().union(*varying)
     return [

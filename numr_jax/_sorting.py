@@ -141,7 +141,7 @@ def _sort(
     if wanted[1]:
         check_index_range(a.shape[axis], dtype, "use a wider dtype (int64 needs jax_enable_x64)")
     direct = jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize >= 4
-    values, indices = sort_kernel(
+    values, indices = _sort_kernel(
         a,
         wanted=wanted,
         trailing=a.ndim - 1 - axis,
@@ -154,21 +154,21 @@ def _sort(
 def _differentiate_selection(
     kernel: Kernel,
     a: jax.Array,
-    tangent: jax.Array | None,
+    tangent: jax.Array,
     *,
     wanted: Sequence[bool],
     **params: Any,
 ) -> tuple[Results, Results]:
     """Each value is a copy of one input, and so is its tangent."""
-    if tangent is None or not wanted[0]:
+    if not wanted[0]:
         return kernel(a, wanted=wanted, **params), (None, None)
     axis = a.ndim - 1 - params["trailing"]
     check_index_range(a.shape[axis], default_int(), "its derivative needs jax_enable_x64")
     values, indices = kernel(a, wanted=(True, True), **params)
-    return (values, indices), (_take(tangent, indices, axis), None)
+    return (values, indices), (take_in_bounds(tangent, indices, axis), None)
 
 
-def _take(a: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+def take_in_bounds(a: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
     return jnp.take_along_axis(
         a, indices, axis, mode="promise_in_bounds", wrap_negative_indices=False
     )
@@ -191,13 +191,12 @@ def _stock_sort(
     return results[0], results[-1]
 
 
-sort_kernel: Kernel = Kernel(
+_sort_kernel: Kernel = Kernel(
     "sort",
     ranks=(1,),
-    any_axis=True,
-    results=lambda a, *, descending, index_dtype: (a, Core(a.shape, index_dtype)),
+    results=lambda a, *, index_dtype, **_: (a, Core(a.shape, index_dtype)),
     reference=_stock_sort,
-    jvp=lambda a, tangent, **params: _differentiate_selection(sort_kernel, *a, *tangent, **params),
+    jvp=lambda a, tangent, **params: _differentiate_selection(_sort_kernel, *a, *tangent, **params),
 )
 
 
@@ -216,8 +215,7 @@ def _stock_top_k(
 _top_k_kernel: Kernel = Kernel(
     "top_k",
     ranks=(1,),
-    any_axis=True,
-    results=lambda a, *, k, descending: (a._replace(shape=(k,)), Core((k,), np.int32, a.weak_type)),
+    results=lambda a, *, k, **_: (a._replace(shape=(k,)), Core((k,), np.int32)),
     reference=_stock_top_k,
     jvp=lambda a, tangent, **params: _differentiate_selection(
         _top_k_kernel, *a, *tangent, **params

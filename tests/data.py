@@ -93,4 +93,4 @@ def assert_identical(actual, expected):
 def as_numbers(array):
     """The same values in a dtype that NumPy orders reliably."""
     with np.errstate(invalid="ignore"):  # signalling NaNs
-        return array.astype(np.float64) if array.dtype in FLOATS else array
+        return array.astype(np.float64) + 0 if array.dtype in FLOATS else array

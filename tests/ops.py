@@ -51,6 +51,44 @@ def stock_top_k(a, k, axis=-1, mode="largest"):
     return sign * values, indices
 
 
+def arrays(*makers):
+    return lambda seed: [make(np.random.default_rng([seed, i])) for i, make in enumerate(makers)]
+
+
+def normal(*shape):
+    return lambda rng: rng.standard_normal(shape, np.float32)
+
+
+def ascending(*shape):
+    return lambda rng: np.sort(normal(*shape)(rng))
+
+
+def coarse(*shape):
+    """Floats with zeros and repeats."""
+    return lambda rng: np.rint(normal(*shape)(rng)) + 0
+
+
+def integers(low, high, *shape):
+    return lambda rng: rng.integers(low, high, shape, np.int32)
+
+
+def with_sorter(searchsorted):
+    """The table is constant in parts, and its sorter shuffles only within them."""
+    return lambda a, v, shifts: searchsorted(
+        jnp.broadcast_to(a[:, None], (3, 3)).ravel(), v, sorter=np.arange(9) // 3 * 3 + shifts
+    )
+
+
+def stock_searchsorted_by_row(a, v, side):
+    return jax.vmap(partial(jnp.searchsorted, side=side))(a, v)
+
+
+def stock_count_unique(ar):
+    return jnp.count_nonzero(jnp.unique(ar, return_counts=True, size=ar.size)[1])
+
+
+ALL_RESULTS = {"return_index": True, "return_inverse": True, "return_counts": True}
+
 OPS = [
     like(nx.sort, jnp.sort, "numr_sort", floats(3, 21)),
     like(nx.sort, jnp.sort, "numr_sort", floats(5, 3, 2), axis=0, descending=True),
@@ -59,6 +97,70 @@ OPS = [
     like(nx.sort_with_indices, stock_sort_with_indices, "numr_sort", floats(150)),
     like(nx.top_k, stock_top_k, "numr_top_k", floats(2, 500), k=4),
     like(nx.top_k, stock_top_k, "numr_top_k", floats(9, 3), k=2, axis=0, mode="smallest"),
+    like(
+        nx.searchsorted,
+        jnp.searchsorted,
+        "numr_searchsorted",
+        arrays(ascending(40), normal(3, 5)),
+        False,
+    ),
+    like(
+        nx.searchsorted,
+        stock_searchsorted_by_row,
+        "numr_searchsorted",
+        arrays(ascending(2, 9), normal(2, 5)),
+        False,
+        side="right",
+    ),
+    Op(
+        "searchsorted with a sorter",
+        "numr_searchsorted",
+        with_sorter(nx.searchsorted),
+        with_sorter(jnp.searchsorted),
+        arrays(ascending(3), normal(5), integers(0, 3, 9)),
+        False,
+    ),
+    like(nx.unique, jnp.unique, "numr_unique", arrays(coarse(4, 6)), size=8, **ALL_RESULTS),
+    like(nx.unique, jnp.unique, "numr_unique", arrays(normal(9)), size=11, fill_value=7),
+    like(nx.count_unique, stock_count_unique, "numr_unique", arrays(coarse(3, 5)), False),
+    like(nx.count_nonzero, jnp.count_nonzero, "numr_count_nonzero", arrays(coarse(3, 5)), False),
+    like(
+        nx.count_nonzero,
+        jnp.count_nonzero,
+        "numr_count_nonzero",
+        arrays(coarse(7, 3, 2)),
+        False,
+        axis=(0, 2),
+        keepdims=True,
+    ),
+    like(
+        nx.nonzero,
+        jnp.nonzero,
+        "numr_nonzero",
+        arrays(coarse(3, 5)),
+        False,
+        size=12,
+        fill_value=(-1, -2),
+    ),
+    like(nx.flatnonzero, jnp.flatnonzero, "numr_nonzero", arrays(coarse(3, 5)), False, size=4),
+    like(nx.argwhere, jnp.argwhere, "numr_nonzero", arrays(coarse(2, 3, 2)), False, size=9),
+    like(
+        nx.unravel_index,
+        jnp.unravel_index,
+        "numr_unravel_index",
+        arrays(integers(-30, 30, 2, 5), integers(1, 5, 3)),
+        False,
+    ),
+    like(nx.bincount, jnp.bincount, "numr_bincount", arrays(integers(-2, 9, 30)), False, length=6),
+    like(
+        nx.bincount,
+        jnp.bincount,
+        "numr_bincount",
+        arrays(integers(-2, 9, 30), normal(30)),
+        length=7,
+    ),
+    like(nx.where, jnp.where, "numr_where", arrays(coarse(3, 1), normal(5), normal(3, 5))),
+    like(nx.where, jnp.where, "numr_where", arrays(integers(0, 2, 6), normal(2, 6), normal())),
 ]
 
 

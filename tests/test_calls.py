@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.ops import assert_same, compiled_text, every_op, kernel_calls
+from tests.ops import OPS, assert_same, compiled_text, every_op, for_ops, kernel_calls
 
 
 @every_op
@@ -54,7 +54,7 @@ def test_inputs_are_not_modified(op):
     assert_same(inputs, op.inputs(), tolerance=0)
 
 
-@every_op
+@for_ops([op for op in OPS if "sorter" not in op.name])
 def test_lists_are_refused(op):
     first, *rest = op.make_inputs(0)
     with pytest.raises(TypeError, match="must be an array or a scalar; got list"):

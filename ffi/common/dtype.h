@@ -19,6 +19,8 @@ struct DType {
   constexpr uint64_t sign_bit() const { return uint64_t{1} << (8 * bytes - 1); }
   constexpr uint64_t all_bits() const { return sign_bit() * 2 - 1; }
   constexpr uint64_t largest_integer() const { return all_bits() >> (kind == kSigned); }
+  // A value is zero when none of these bits is set: -0 is zero, and NaNs and subnormals are not.
+  constexpr uint64_t nonzero_bits() const { return all_bits() >> is_float(); }
   constexpr bool operator==(const DType&) const = default;
 };
 
@@ -43,6 +45,21 @@ constexpr decltype(auto) VisitWidth(int bytes, Visitor&& visit) {
     default:
       return visit.template operator()<uint64_t>();
   }
+}
+
+// Calls `visit.operator()<Int>()` with the C++ type of an integer dtype.
+template <typename Visitor>
+constexpr void VisitInteger(DType dtype, Visitor&& visit) {
+  VisitWidth(dtype.bytes, [&]<typename Bits>() {
+    dtype.kind == DType::kSigned ? visit.template operator()<Signed<Bits>>()
+                                 : visit.template operator()<Bits>();
+  });
+}
+
+// Calls `visit.operator()<Index>()` with the integer type of indices that are `bytes` wide.
+template <typename Visitor>
+constexpr void VisitIndex(int bytes, Visitor&& visit) {
+  bytes == 4 ? visit.template operator()<int32_t>() : visit.template operator()<int64_t>();
 }
 
 // A pointer to elements whose width is known only at run time. Null stands for an unwanted output.

@@ -1,5 +1,6 @@
 #include "cpu/call.h"
 
+#include <algorithm>
 #include <bit>
 #include <new>
 #include <numeric>
@@ -66,6 +67,8 @@ class XlaCall final : public Call, private Pool {
             "`wanted` must have one bit set per result");
   }
 
+  int operand_count() const override { return operands_.size(); }
+
   Array Operand(int position) const override {
     const auto buffer = operands_.get<ffi::AnyBuffer>(position);
     Require(buffer.has_value(), "an operand is missing");
@@ -113,6 +116,26 @@ AxisShape Array::Rows(int64_t trailing) const {
   Require(trailing >= 0 && trailing < std::ssize(dims), "an array has too few axes");
   const size_t axis = dims.size() - 1 - trailing;
   return {Product(dims.first(axis)), dims[axis], Product(dims.last(trailing))};
+}
+
+Dims Batched::batch() const {
+  Require(std::ssize(array.dims) >= core_rank, "an array has too few axes");
+  return array.dims.first(array.dims.size() - core_rank);
+}
+
+Broadcast Call::BatchOf(Batched result, std::initializer_list<Batched> operands) const {
+  const Dims batch = result.batch();
+  std::array<Dims, Broadcast::kMostOperands> all;
+  size_t count = 0;
+  for (const Batched& operand : operands) {
+    const Dims dims = all.at(count++) = operand.batch();
+    // On several devices, a shared axis may hold several copies (see numr_jax/_ffi_call.py).
+    const auto fits = [&](int64_t size, int64_t full) {
+      return size == full || size == 1 || (size > 1 && size <= Attribute("partitions"));
+    };
+    Require(std::ranges::equal(dims, batch, fits), "the batch axes do not broadcast");
+  }
+  return Broadcast(batch, std::span(all).first(count));
 }
 
 std::vector<Target>& Targets() {

@@ -8,13 +8,12 @@
 #include <string_view>
 #include <vector>
 
+#include "common/broadcast.h"
 #include "common/dtype.h"
 #include "common/shapes.h"
 #include "cpu/parallel.h"
 
 namespace numr {
-
-using Dims = std::span<const int64_t>;
 
 // Throws std::invalid_argument, which reaches Python as an error of the call.
 void Require(bool condition, const char* message);
@@ -34,13 +33,26 @@ struct Array {
   AxisShape Rows(int64_t trailing = 0) const;
 };
 
+// An array and the number of its core axes, which follow its batch axes.
+struct Batched {
+  const Array& array;
+  int core_rank;
+
+  Dims batch() const;
+};
+
 class Call {
  public:
+  virtual int operand_count() const = 0;
+
   virtual Array Operand(int position) const = 0;
   // Nothing if the caller does not want that result.
   virtual std::optional<Array> Result(int position) const = 0;
   virtual int64_t Attribute(std::string_view name) const = 0;
   virtual Workers workers() const = 0;
+
+  // Checks that the operands' batch axes broadcast to the result's.
+  Broadcast BatchOf(Batched result, std::initializer_list<Batched> operands) const;
 
  protected:
   ~Call() = default;

@@ -55,4 +55,16 @@ void ParallelFor(Workers workers, int64_t tasks, FunctionRef<void(int64_t, int)>
 void ParallelRanges(Workers workers, int64_t size, int64_t grain,
                     FunctionRef<void(int64_t, int64_t)> body);
 
+// Runs body(state, row, workers) for each row. Many rows are divided among the workers, each with
+// one State for a range of them. A few costly rows take turns, and each gets all the workers.
+template <typename State, typename Body>
+void ParallelRows(Workers workers, int64_t rows, int64_t cycles_per_row, Body body) {
+  const Workers within = workers.For(cycles_per_row), across = workers.For(rows * cycles_per_row);
+  const bool take_turns = rows < 4 * within.count() && within.count() == across.count();
+  ParallelRanges(take_turns ? Workers() : across, rows, 1, [&](int64_t begin, int64_t end) {
+    State state;
+    for (int64_t row = begin; row < end; ++row) body(state, row, take_turns ? within : Workers());
+  });
+}
+
 }  // namespace numr

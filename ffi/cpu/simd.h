@@ -91,14 +91,19 @@ NUMR_INLINE V ShiftIn(V before, V v) {
   return Shuffle<[](int i) { return i + kLanesOf<V> - kCount; }>(before, v);
 }
 
-// Lane i becomes the sum of lanes 0 to i.
-template <typename V, int kStep = 1>
-NUMR_INLINE V InclusiveSums(V v) {
+// Lane i becomes the combination of lanes 0 to i. Zero must be neutral.
+template <typename V, typename Combine, int kStep = 1>
+NUMR_INLINE V Scan(V v, Combine combine) {
   if constexpr (kStep == kLanesOf<V>) {
     return v;
   } else {
-    return InclusiveSums<V, 2 * kStep>(v + ShiftIn<kStep>(V{}, v));
+    return Scan<V, Combine, 2 * kStep>(combine(v, ShiftIn<kStep>(V{}, v)), combine);
   }
+}
+
+template <typename V>
+NUMR_INLINE V SplatLast(V v) {
+  return Shuffle<[](int) { return kLanesOf<V> - 1; }>(v, v);
 }
 
 // Folds all lanes with an associative and commutative `combine` of two vectors.
@@ -120,11 +125,6 @@ NUMR_INLINE LaneOf<V> ReduceMin(V v) {
 template <typename V>
 NUMR_INLINE LaneOf<V> ReduceMax(V v) {
   return Reduce(v, [](V a, V b) { return Max(a, b); });
-}
-
-template <typename V>
-NUMR_INLINE LaneOf<V> ReduceSum(V v) {
-  return Reduce(v, [](V a, V b) { return a + b; });
 }
 
 // Calls visit(vector) so that it sees each of the `count` > 0 elements at least once, and nothing

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <bit>
+#include <limits>
 
 #include "cpu/simd.h"
 
@@ -41,10 +42,17 @@ NUMR_INLINE uint64_t GreaterBits(V a, V b) {
   // Each lane keeps the bit of its position; a multiplication sums the lanes of each half.
   constexpr int kHalf = kLanesOf<V> / 2, kLaneBits = 8 * kBytes;
   constexpr uint64_t kOnes = ~uint64_t{0} / (~uint64_t{0} >> (64 - kLaneBits));
-  const V weights = (V{} + 1) << (Iota<LaneOf<V> >() & (kHalf - 1));
+  const V weights = (V{} + 1) << (Iota<LaneOf<V>>() & (kHalf - 1));
   const auto sums = Vec<uint64_t>(V(a > b) & weights);
   return sums[0] * kOnes >> (64 - kLaneBits) | sums[1] * kOnes >> (64 - kLaneBits) << kHalf;
 #endif
+}
+
+// Bit i is set where lane i is not zero.
+template <typename V>
+NUMR_INLINE uint64_t NonzeroBits(V v) {
+  constexpr LaneOf<V> kLeast = std::numeric_limits<LaneOf<V>>::min();
+  return GreaterBits(v ^ kLeast, V{} + kLeast);
 }
 
 // The lowest `count` bits, for count in [1, 64].
@@ -80,7 +88,7 @@ NUMR_INLINE LaneOf<V>* Compress(V v, uint64_t bits, LaneOf<V>* out) {
   Store(out, V(_mm256_permutevar8x32_epi32(__m256i(v), __m256i(Load(sources.data())))));
   return out + std::popcount(bits);
 #else
-  Unroll<kLanesOf<V> >([&](auto lane) {
+  Unroll<kLanesOf<V>>([&](auto lane) {
     *out = v[int{lane}];
     out += bits >> lane & 1;
   });

@@ -7,6 +7,8 @@
 // no input takes more than linear time.
 #include "cpu/sort/cell_sort.h"
 
+#include <functional>
+
 #include "cpu/scatter.h"
 #include "cpu/sort/network.h"
 #include "cpu/transpose.h"
@@ -32,9 +34,9 @@ void ExclusiveSums(uint32_t* counts, int64_t cells) {
   using V = Vec<uint32_t>;
   V total{};
   for (int64_t i = 0; i < cells; i += kLanes<uint32_t>) {
-    const V own = Load(counts + i), sums = InclusiveSums(own);
+    const V own = Load(counts + i), sums = Scan(own, std::plus<>());
     Store(counts + i, total + sums - own);
-    total += Shuffle<[](int) { return kLanes<uint32_t> - 1; }>(sums, sums);
+    total += SplatLast(sums);
   }
 }
 

@@ -13,8 +13,7 @@ int64_t FindTie(const Word* words, int64_t from, int64_t count, int64_t stride, 
   const Word key_bits = Word(~Unsigned<Word>{0} << tag_bits);
   for (; from + stride + kLanes<Word> <= count; from += kLanes<Word>) {
     const Vec<Word> difference = (Load(words + from) ^ Load(words + from + stride)) & key_bits;
-    const uint64_t ties =
-        GreaterBits(Splat(Word(kLeastWord<Word> + 1)), difference ^ kLeastWord<Word>);
+    const uint64_t ties = NonzeroBits(difference) ^ LowBits(kLanes<Word>);
     if (ties) return from + std::countr_zero(ties);
   }
   for (; from + stride < count; ++from) {
@@ -87,7 +86,7 @@ void CopyMembers(const Int* row, int64_t length, int64_t stride, Test member, In
     if (stride == 1 && end - first == kBlock) {
       Vec<Int> any{};
       for (int64_t i = first; i < end; i += kLanes<Int>) any |= member(Load(row + i));
-      if (!GreaterBits(Vec<Int>{}, any)) continue;
+      if (!NonzeroBits(any)) continue;
     }
     for (int64_t i = first; i < end && written < count; ++i) {
       out[written * stride] = row[i * stride];

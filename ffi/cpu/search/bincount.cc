@@ -1,0 +1,77 @@
+// Ids are clamped to bins a block at a time, and tallied (tally.h). Where bins far outnumber the
+// ids, private tables would cost more than the counting, so the ids go straight to the output.
+#include <limits>
+
+#include "cpu/fill.h"
+#include "cpu/search/search.h"
+#include "cpu/search/tally.h"
+
+namespace numr {
+namespace {
+
+constexpr int64_t kCyclesPerId = 2;
+constexpr int64_t kSparseBinsPerId = 2;
+// float32 weights are summed in float64 while the table still fits the nearer caches. With few
+// bins, each takes so many terms that float32 would lose several digits.
+constexpr int64_t kMostWidenedBins = 16384;
+
+template <typename Id>
+void ClampIds(const Id* ids, int64_t count, uint32_t dropped, uint32_t* bins) {
+  using Wide = std::conditional_t<sizeof(Id) < 4, int32_t, Id>;
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) bins[i] = Min(Max(Wide(ids[i]), Wide{0}), Wide(dropped));
+}
+
+template <typename Sum, typename Total, bool kWeighted>
+void BincountAs(const BincountProblem& problem, const Broadcast& batch, Workers workers) {
+  const int64_t length = problem.length, bins = problem.bins;
+  const int64_t row_bytes =
+      length * (problem.ids.bytes + problem.weights.bytes) + bins * sizeof(Total);
+  const auto body = [&](Tally<Sum>& tally, int64_t row, Workers within) {
+    const auto items = batch.Items(row);
+    const auto source = [&](int64_t begin, int64_t count, uint32_t* out) {
+      VisitInteger(problem.id_dtype, [&]<typename Id>() {
+        ClampIds(problem.ids.as<Id>() + items[0] * length + begin, count, bins, out);
+      });
+    };
+    std::conditional_t<kWeighted, const Total*, Ones> weights{};
+    if constexpr (kWeighted) weights = problem.weights.as<Total>() + items[1] * length;
+    Total* const totals = problem.totals.as<Total>() + row * bins;
+    if (bins <= kSparseBinsPerId * length) {
+      tally.Run(source, weights, length, bins, totals, 2 * row_bytes, within);
+      return;
+    }
+    ParallelFill(totals, bins, Total{}, within);
+    for (int64_t first = 0; first < length; first += kBinBlock) {
+      uint32_t block[kBinBlock];
+      const int64_t count = std::min(kBinBlock, length - first);
+      source(first, count, block);
+      for (int64_t i = 0; i < count; ++i) {
+        if (block[i] < bins) totals[block[i]] += weights[first + i];
+      }
+    }
+  };
+  ParallelRows<Tally<Sum>>(workers, batch.size(), kCyclesPerId * length + bins / 2 + 100, body);
+}
+
+}  // namespace
+
+void Bincount(const BincountProblem& problem, const Broadcast& batch, Workers workers) {
+  if (problem.bins == 0) return;
+  // Integer sums are unsigned, so that they wrap as XLA's do.
+  const bool wide = problem.dtype.bytes == 8;
+  const bool many = problem.length > std::numeric_limits<uint32_t>::max();
+  const bool widen = problem.bins <= std::min(kMostWidenedBins, problem.length);
+  const auto run =
+      !problem.weights ? (!wide  ? BincountAs<uint32_t, uint32_t, false>
+                          : many ? BincountAs<uint64_t, uint64_t, false>
+                                 : BincountAs<uint32_t, uint64_t, false>)
+      : !problem.dtype.is_float()
+          ? (wide ? BincountAs<uint64_t, uint64_t, true> : BincountAs<uint32_t, uint32_t, true>)
+      : wide  ? BincountAs<double, double, true>
+      : widen ? BincountAs<double, float, true>
+              : BincountAs<float, float, true>;
+  run(problem, batch, workers);
+}
+
+}  // namespace numr
