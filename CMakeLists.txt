@@ -39,6 +39,7 @@ set(KERNEL_SOURCES
   ffi/cpu/sort/bucket_sort.cc
   ffi/cpu/sort/cell_sort.cc
   ffi/cpu/sort/counting_sort.cc
+  ffi/cpu/sort/hash_sort.cc
   ffi/cpu/sort/key_codec.cc
   ffi/cpu/sort/lane_sort.cc
   ffi/cpu/sort/presorted.cc

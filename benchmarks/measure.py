@@ -1,5 +1,6 @@
 """Checks and times one workload in every library that is installed."""
 
+import statistics
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,8 @@ import numpy as np
 from benchmarks.workload import Workload
 from numr_jax._timing import median_seconds
 
-_PAUSE_SECONDS = 0.05  # a library's idle threads spin for a while after its last call
+_ROUNDS = 5  # libraries take turns, so that a drift in the machine's speed falls on all alike
+_PAUSE_SECONDS = 0.03  # a library's idle threads spin for a while after its last call
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,13 @@ def measure(workload: Workload, budget: float) -> Measurement:
             calls["NumPy"] = partial(workload.numpy, *inputs)
         if workload.torch and find_spec("torch"):
             calls["PyTorch"] = partial(workload.torch, *map(_to_torch, inputs))
-        seconds = {}
-        for library, call in calls.items():
-            time.sleep(_PAUSE_SECONDS)
-            seconds[library] = median_seconds(call, budget)
+        rounds: dict[str, list[float]] = {library: [] for library in calls}
+        for _ in range(_ROUNDS):
+            for library, call in calls.items():
+                if not rounds[library] or rounds[library][0] < budget:  # one round of a slow call
+                    time.sleep(_PAUSE_SECONDS)
+                    rounds[library].append(median_seconds(call, budget / _ROUNDS))
+    seconds = {library: statistics.median(times) for library, times in rounds.items()}
     return Measurement(workload, seconds.pop("ours"), seconds)
 
 

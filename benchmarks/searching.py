@@ -49,7 +49,7 @@ def searchsorted(
 def unique(
     count: int, keys: int, dtype: str = "int32", spread: str = "", inverse: bool = False
 ) -> Workload:
-    """`spread` is "" for consecutive keys, "wide" for keys across the dtype's range, or "skewed"."""
+    """`spread` is "" for consecutive keys, "wide" for scattered ones, or "skewed"."""
 
     def inputs() -> tuple[np.ndarray]:
         ids = _ids(count, keys, spread == "skewed")

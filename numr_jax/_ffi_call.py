@@ -3,9 +3,10 @@
 XLA's batch partitioner sets two conditions:
 
 - Batch axes come first. On several devices, trailing ones are therefore transposed to the front.
-- It cuts every operand as it cuts the results, which would corrupt a shared one. On several devices
+- It cuts every operand as the first one is cut, which would corrupt a shared one. On several devices
   a shared axis is therefore widened from 1 to the number of devices, so that every shard receives
-  whole copies. Handlers read any one of them.
+  whole copies, and handlers read any one of them. The first operand's copies must also follow the
+  batch's own sharding, so their number is a factor of the batch axis.
 """
 
 import math
@@ -57,20 +58,33 @@ def call_target(
         leading = batch_rank - trailing
         return [*range(leading), *range(ndim - trailing, ndim), *range(leading, ndim - trailing)]
 
-    def widen(operand: jax.Array) -> jax.Array:
-        sizes = zip(operand.shape, avals[0].shape[:batch_rank], strict=False)
-        batch = [size if size == full else min(partitions, full) for size, full in sizes]
-        return jnp.broadcast_to(operand, (*batch, *operand.shape[batch_rank:]))
-
     avals = tuple(_permute(aval, batch_first(aval.ndim)) for aval in results)
     outputs = _custom_call.bind(
-        *(widen(operand.transpose(batch_first(operand.ndim))) for operand in operands),
+        *(
+            _widen(x.transpose(batch_first(x.ndim)), avals[0], batch_rank, partitions, leads=i == 0)
+            for i, x in enumerate(operands)
+        ),
         target=target,
         results=avals,
         batch_rank=batch_rank,
         attributes=(*{**attributes, "trailing": 0, "partitions": partitions}.items(),),
     )
     return [output.transpose(np.argsort(batch_first(output.ndim)).tolist()) for output in outputs]
+
+
+def _widen(
+    operand: jax.Array, result: ShapedArray, batch_rank: int, partitions: int, leads: bool
+) -> jax.Array:
+    """Gives each shard of the result whole copies of what it shares in `operand`."""
+    spec, mesh = result.sharding.spec[:batch_rank], result.sharding.mesh
+    shape = list(operand.shape)
+    for axis, full in enumerate(result.shape[:batch_rank]):
+        uncut = is_symbolic_dim(full) or (mesh.are_all_axes_explicit and not spec[axis])
+        if shape[axis] != full and not uncut:
+            common = math.gcd(full, partitions)
+            shape[axis] = common if leads and common > 1 and full else min(full, partitions)
+    sharding = result.sharding.update(spec=jax.P(*spec)) if any(spec) else None
+    return jnp.broadcast_to(operand, shape, out_sharding=sharding)
 
 
 def _permute(aval: ShapedArray, order: Sequence[int]) -> ShapedArray:
@@ -82,20 +96,35 @@ def _permute(aval: ShapedArray, order: Sequence[int]) -> ShapedArray:
 def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_rank: int) -> Any:
     """Tells Shardy that whole batch axes correspond, and that no other axis may be cut."""
     names = (chr(ord("i") + i) if i <= 17 else f"z_{i - 17}" for i in count())
-    sizes = {next(names): size for size in results[0].shape[:batch_rank]}
-    batch = list(sizes)
+    sizes: dict[str, int] = {}
 
-    def factors(aval: ShapedArray) -> str:
-        axes = []
-        for axis, size in enumerate(aval.shape):
-            name = batch[axis] if axis < batch_rank and size == sizes[batch[axis]] else next(names)
-            sizes[name] = size
-            axes.append(name)
+    def factor(size: int) -> str:
+        sizes[name := next(names)] = size
+        return name
+
+    # A batch axis is the product of the first operand's axis and, if that is shorter, a remainder.
+    batch = results[0].shape[:batch_rank]
+    pairs = list(zip(operands[0].shape, batch, strict=False))
+    leaders = [factor(size) if size > 1 and full % size == 0 else "" for size, full in pairs]
+    wholes = [
+        leader + (factor(full // sizes.get(leader, 1)) if sizes.get(leader) != full else "")
+        for leader, full in zip(leaders, batch, strict=True)
+    ]
+    shardable = set(sizes)
+
+    def factors(aval: ShapedArray, position: int) -> str:
+        axes = [
+            factor(size) if axis >= batch_rank
+            else wholes[axis] if size == batch[axis]
+            else (position == 0 and leaders[axis]) or factor(size)
+            for axis, size in enumerate(aval.shape)
+        ]  # fmt: skip
         return f"[{', '.join(axes)}]"
 
-    mapping = "->".join(f"({', '.join(map(factors, avals))})" for avals in (operands, results))
+    arrays = [factors(aval, position) for position, aval in enumerate((*operands, *results))]
+    mapping = f"({', '.join(arrays[: len(operands)])})->({', '.join(arrays[len(operands) :])})"
     listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
-    whole = ", ".join(name for name in sizes if name not in batch)
+    whole = ", ".join(name for name in sizes if name not in shardable)
     return ir.Attribute.parse(
         f"#sdy.op_sharding_rule<{mapping} {{{listed}}}"
         + (f" need_replication={{{whole}}}" if whole else "")

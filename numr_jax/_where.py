@@ -79,13 +79,11 @@ def _is_nonzero(condition: jax.Array) -> jax.Array:
     return condition.view(f"u{condition.dtype.itemsize}") << 1 != 0
 
 
-_kernel: Kernel = (
-    Kernel(
-        "where",
-        ranks=(0, 0, 0),
-        results=lambda condition, x, y, *, weak_type, **_: [Core((), x.dtype, weak_type)],
-        reference=lambda *operands, **_: [jnp.where(*operands)],
-        jvp=_differentiate,
-        transpose=_transpose,
-    ),
+_kernel: Kernel = Kernel(
+    "where",
+    ranks=(0, 0, 0),
+    results=lambda condition, x, y, *, weak_type, **_: [Core((), x.dtype, weak_type)],
+    reference=lambda *operands, **_: [jnp.where(*operands)],
+    jvp=_differentiate,
+    transpose=_transpose,
 )

@@ -53,6 +53,17 @@ def test_searchsorted_of_any_size(seed, dtype, distribution):
 
 
 @pytest.mark.parametrize("dtype", SOME_DTYPES, ids=str)
+@pytest.mark.parametrize(("length", "count"), [(0, 2), (5, 1), (900, 3), (20, 50), (300, 400)])
+def test_searchsorted_by_row(length, count, dtype):
+    table, queries = draw((400, length), dtype, "specials"), draw((400, count), dtype, seed=1)
+    order = np.argsort(as_numbers(table), kind="stable")
+    ordered = np.take_along_axis(table, order, 1)
+    expected = np.int32(list(map(np.searchsorted, as_numbers(ordered), as_numbers(queries))))
+    assert_identical(nx.searchsorted(ordered, queries), expected)
+    assert_identical(nx.searchsorted(table, queries, sorter=order), expected)
+
+
+@pytest.mark.parametrize("dtype", SOME_DTYPES, ids=str)
 @pytest.mark.parametrize(("length", "count"), [(10, 100), (1000, 10), (200_000, 200_000)])
 def test_searchsorted_stays_in_range_on_nonsense(length, count, dtype):
     table, queries = draw((length,), dtype, "any bits"), draw((count,), dtype, "any bits", 1)
@@ -168,7 +179,8 @@ def test_unravel_index_divides_exactly_beside_each_multiple(extent, seed):
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 @pytest.mark.parametrize(
-    ("count", "length"), [(0, 3), (50, 1), (50, 500), (300_001, 200), (300_001, 50_000)]
+    ("count", "length"),
+    [(0, 3), (50, 1), (50, 500), (300_001, 200), (300_001, 50_000), (90_000, 200_000)],
 )
 def test_bincount(count, length, dtype):
     rng = np.random.default_rng(0)

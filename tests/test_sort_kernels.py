@@ -130,6 +130,16 @@ def test_buckets_too_large_for_the_cache(distribution, dtype):
         check_sort(draw((1_200_000,), dtype, distribution, seed), 0, descending=seed == 1)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize("distinct", [300, 5000, 12_000])
+def test_repetitive_values_that_lie_far_apart(distinct, dtype):
+    """The last has too many for the hash table, which finds that out only on the way."""
+    values = draw((distinct,), dtype, "specials")
+    x = np.random.default_rng(0).choice(values, 300_000)
+    x[:1000] = x[0]
+    check_sort(x, 0, descending=distinct == 300)
+
+
 @pytest.mark.parametrize("dtype", [d for d in DTYPES if d.itemsize <= 2 and d.kind != "b"], ids=str)
 def test_every_bit_pattern(dtype):
     patterns = np.arange(2 ** (8 * dtype.itemsize)).astype(f"u{dtype.itemsize}").view(dtype)

@@ -69,6 +69,10 @@ struct BasicElements {
   int bytes = 0;
 
   template <typename T>
+  static BasicElements Of(T* elements) {
+    return {reinterpret_cast<Byte*>(elements), sizeof(T)};
+  }
+  template <typename T>
   auto* as() const {
     return reinterpret_cast<std::conditional_t<std::is_const_v<Byte>, const T, T>*>(data);
   }

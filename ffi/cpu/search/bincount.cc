@@ -1,8 +1,9 @@
-// Ids are clamped to bins a block at a time, and tallied (tally.h). Where bins far outnumber the
-// ids, private tables would cost more than the counting, so the ids go straight to the output.
+// Ids are clamped to bins a block at a time, and tallied (tally.h). Where the bins outnumber the
+// ids, private tables would cost more than the counting. Each worker then owns a range of the
+// output, reads all the ids, and adds those that fall in its range, in input order.
 #include <limits>
 
-#include "cpu/fill.h"
+#include "cpu/search/compact.h"
 #include "cpu/search/search.h"
 #include "cpu/search/tally.h"
 
@@ -10,7 +11,8 @@ namespace numr {
 namespace {
 
 constexpr int64_t kCyclesPerId = 2;
-constexpr int64_t kSparseBinsPerId = 2;
+
+constexpr int64_t kMostOwners = 8;  // each repeats the reading
 // float32 weights are summed in float64 while the table still fits the nearer caches. With few
 // bins, each takes so many terms that float32 would lose several digits.
 constexpr int64_t kMostWidenedBins = 16384;
@@ -37,19 +39,29 @@ void BincountAs(const BincountProblem& problem, const Broadcast& batch, Workers 
     std::conditional_t<kWeighted, const Total*, Ones> weights{};
     if constexpr (kWeighted) weights = problem.weights.as<Total>() + items[1] * length;
     Total* const totals = problem.totals.as<Total>() + row * bins;
-    if (bins <= kSparseBinsPerId * length) {
+    if (bins <= length) {
       tally.Run(source, weights, length, bins, totals, 2 * row_bytes, within);
       return;
     }
-    ParallelFill(totals, bins, Total{}, within);
-    for (int64_t first = 0; first < length; first += kBinBlock) {
-      uint32_t block[kBinBlock];
-      const int64_t count = std::min(kBinBlock, length - first);
-      source(first, count, block);
-      for (int64_t i = 0; i < count; ++i) {
-        if (block[i] < bins) totals[block[i]] += weights[first + i];
+    const Chunks owned{bins, std::min<int64_t>(within.count(), kMostOwners)};
+    ParallelFor(within, owned.count, [&](int64_t owner, int) {
+      const int32_t low = owned.Begin(owner), high = owned.Begin(owner + 1);
+      std::fill(totals + low, totals + high, Total{});
+      for (int64_t first = 0; first < length; first += kPositionBlock) {
+        int32_t block[kPositionBlock];
+        const int64_t count = std::min(kPositionBlock, length - first);
+        source(first, count, reinterpret_cast<uint32_t*>(block));
+        const auto is_owned = TestElements(block, [=](const int32_t* at) {
+          return GreaterBits(Load(at), Splat(low - 1)) & GreaterBits(Splat(high), Load(at));
+        });
+        CompactRange(is_owned, 0, count, 0, count,
+                     [&](int64_t, int64_t found, int64_t base, const int32_t* at) {
+                       AddToBins<1>(
+                           found, [&](int64_t i) { return block[base + at[i]]; },
+                           [&](int64_t i) { return weights[first + base + at[i]]; }, totals);
+                     });
       }
-    }
+    });
   };
   ParallelRows<Tally<Sum>>(workers, batch.size(), kCyclesPerId * length + bins / 2 + 100, body);
 }
@@ -61,7 +73,7 @@ void Bincount(const BincountProblem& problem, const Broadcast& batch, Workers wo
   // Integer sums are unsigned, so that they wrap as XLA's do.
   const bool wide = problem.dtype.bytes == 8;
   const bool many = problem.length > std::numeric_limits<uint32_t>::max();
-  const bool widen = problem.bins <= std::min(kMostWidenedBins, problem.length);
+  const bool widen = problem.bins <= kMostWidenedBins;
   const auto run =
       !problem.weights ? (!wide  ? BincountAs<uint32_t, uint32_t, false>
                           : many ? BincountAs<uint64_t, uint64_t, false>

@@ -59,6 +59,8 @@ template <typename Test, typename Take>
 int64_t CompactRange(const Test& test, int64_t begin, int64_t end, int64_t rank, int64_t limit,
                      const Take& take) {
   constexpr int64_t kLongestStretch = 1 << 30;  // offsets are int32
+  // So many bits are found faster one by one. Doing it regardless keeps the branch predictable.
+  constexpr int kFewBits = 4;
   int32_t offsets[kPositionBlock + kPositionSlack];
   while (begin < end && rank < limit) {
     const int64_t base = begin, stop = std::min(end, base + kLongestStretch);
@@ -66,7 +68,14 @@ int64_t CompactRange(const Test& test, int64_t begin, int64_t end, int64_t rank,
     for (; begin < stop && next + kMaskBits <= offsets + kPositionBlock; begin += kMaskBits) {
       const int64_t count = std::min(kMaskBits, stop - begin);
       const uint64_t bits = test(begin, count) & LowBits(count);
-      if (bits) next = AppendSetBits<kMaskBits>(bits, begin - base, next);
+      if (const int found = std::popcount(bits); found > kFewBits) {
+        next = AppendSetBits<kMaskBits>(bits, begin - base, next);
+      } else {
+        uint64_t rest = bits;
+        for (int i = 0; i < kFewBits; ++i, rest &= rest - 1)
+          next[i] = begin - base + std::countr_zero(rest);
+        next += found;
+      }
     }
     take(rank, std::min<int64_t>(next - offsets, limit - rank), base, offsets);
     rank += next - offsets;

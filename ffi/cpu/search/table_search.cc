@@ -19,7 +19,6 @@
 namespace numr {
 namespace {
 
-constexpr int64_t kQueryBlock = 256;
 // How many entries from the start of its cell a query is compared with.
 constexpr int kWindow = 16;
 // The directory's range leaves out this share of the entries at each end and beside zero. Outliers
@@ -61,10 +60,15 @@ void TableSearch<Int>::ReadKeys(int64_t count, PositionOf position_of, Key* keys
       const Index* const sorter = table_.sorter.template as<Index>();
       const int64_t size = table_.entry_count;
       for (int64_t i = 0; i < count; ++i) {
-        const int64_t at = sorter[position_of(i)];
-        elements[i] = entries[std::clamp<int64_t>(at < 0 ? at + size : at, 0, size - 1)];
+        const TableOffsets offsets = offsets_ ? offsets_[i] : TableOffsets{};
+        const int64_t at = sorter[offsets.sorter + position_of(i)];
+        elements[i] =
+            entries[offsets.entries + std::clamp<int64_t>(at < 0 ? at + size : at, 0, size - 1)];
       }
     });
+  } else if (offsets_) {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) elements[i] = entries[offsets_[i].entries + position_of(i)];
   } else {
 #pragma GCC unroll 4
     for (int64_t i = 0; i < count; ++i) elements[i] = entries[position_of(i)];
@@ -73,19 +77,43 @@ void TableSearch<Int>::ReadKeys(int64_t count, PositionOf position_of, Key* keys
 }
 
 template <typename Int>
-void TableSearch<Int>::Prepare(const Table<Int>& table, int64_t queries, Workers workers) {
-  table_ = table;
-  const int64_t length = table.length;
+auto TableSearch<Int>::Choose(int64_t length, int64_t queries) -> Method {
   // Rough costs in cycles. The keys and the directory must also stay within the scratch allowance.
-  const int64_t compare_all = RoundUp(queries, kLanes<Key>) * length / (2 * kLanes<Key>)+length / 2;
-  const int64_t directory = 5 * queries + 3 * length + 400;
-  const int64_t bisection = (2 * queries + 24) * std::bit_width(uint64_t(length));
+  const int64_t steps = std::bit_width(uint64_t(length));
+  const int64_t bisection = 5 * queries * steps / 2;
+  const int64_t directory = 5 * queries + 3 * length + 500;
+  const int64_t compare_all =
+      length > 1024
+          ? bisection
+          : std::max<int64_t>(queries, 2 * kLanes<Key>) * length / kLanes<Key> * 2 / 3 + 150;
   const bool fits =
       length < std::numeric_limits<int32_t>::max() - kWindow &&
       length * (sizeof(Key) + 4) <= 2 * ((length + queries) * sizeof(Int) + queries * 4);
-  method_ = length == 0 || compare_all <= std::min(directory, bisection) ? Method::kCompareAll
-            : fits && directory < bisection                              ? Method::kDirectory
-                                                                         : Method::kBisection;
+  if (compare_all < std::min(directory, bisection)) return Method::kCompareAll;
+  return fits && directory < bisection ? Method::kDirectory : Method::kBisection;
+}
+
+template <typename Int>
+bool TableSearch<Int>::SuitsSearchTables(int64_t length, int64_t queries) {
+  return queries <= kQueryBlock / 4 && Choose(length, queries) == Method::kBisection;
+}
+
+template <typename Int>
+void TableSearch<Int>::SearchTables(const Table<Int>& first, const TableOffsets* offsets,
+                                    const Int* queries, int64_t count, bool right,
+                                    Output positions) {
+  table_ = first;
+  offsets_ = offsets;
+  method_ = Method::kBisection;
+  Search(queries, count, right, positions, Workers());
+}
+
+template <typename Int>
+void TableSearch<Int>::Prepare(const Table<Int>& table, int64_t queries, Workers workers) {
+  const int64_t length = table.length;
+  table_ = table;
+  offsets_ = nullptr;
+  method_ = Choose(length, queries);
   if (method_ == Method::kBisection) return;
 
   keys_ = key_storage_.Reserve(length + kWindow);

@@ -17,6 +17,13 @@ struct Table {
   int64_t entry_count = 0;  // what the sorter's positions are clamped to
 };
 
+inline constexpr int64_t kQueryBlock = 256;
+
+// How far one query's table and sorter lie from those of a Table.
+struct TableOffsets {
+  int64_t entries, sorter;
+};
+
 // Answers queries on one table at a time. `Int` is the signed integer of the dtype's width.
 template <typename Int>
 class TableSearch {
@@ -27,6 +34,13 @@ class TableSearch {
   // Writes how many entries precede each query or, with `right`, precede it or tie with it.
   void Search(const Int* queries, int64_t count, bool right, Output positions,
               Workers workers) const;
+
+  // Whether tables that get so few queries are best searched together, by SearchTables.
+  static bool SuitsSearchTables(int64_t length, int64_t queries);
+
+  // Prepare and Search for up to kQueryBlock queries, each in its own table.
+  void SearchTables(const Table<Int>& first, const TableOffsets* offsets, const Int* queries,
+                    int64_t count, bool right, Output positions);
 
  private:
   using Key = WideKey<Int>;
@@ -40,6 +54,7 @@ class TableSearch {
     uint32_t operator()(Key key) const;
   };
 
+  static Method Choose(int64_t length, int64_t queries);
   template <typename PositionOf>
   void ReadKeys(int64_t count, PositionOf position_of, Key* keys) const;
   void BuildDirectory(Workers workers);
@@ -49,6 +64,7 @@ class TableSearch {
   void Bisect(const Key* queries, int64_t count, Position* positions) const;
 
   Table<Int> table_{};
+  const TableOffsets* offsets_ = nullptr;  // one per query, in SearchTables
   Method method_{};
   Key* keys_ = nullptr;  // not for bisection
   Cells cells_{};

@@ -2,8 +2,8 @@
 // tables are then added in order. The cuts depend on the shape and the number of workers alone, so
 // float sums are the same on every run.
 //
-// Consecutive additions to one bin would wait for each other. A small table therefore has several
-// interleaved copies, which successive elements use in turn.
+// Consecutive additions to one bin would wait for each other. For data that starts out skewed, a
+// table therefore has several interleaved copies, which successive elements use in turn.
 #pragma once
 
 #include <algorithm>
@@ -20,11 +20,28 @@ namespace numr {
 // Writes the bins of elements [begin, begin + count). One past the last bin drops an element.
 using BinSource = FunctionRef<void(int64_t begin, int64_t count, uint32_t* bins)>;
 
-inline constexpr int64_t kBinBlock = 1024;
+inline constexpr int64_t kBinBlock = 512;
 
 struct Ones {
   constexpr int operator[](int64_t) const { return 1; }
 };
+
+// Adds term_of(i) to a copy of bin bin_of(i), for i in [0, count).
+template <int kCopies, typename BinOf, typename TermOf, typename Sum>
+NUMR_INLINE void AddToBins(int64_t count, BinOf bin_of, TermOf term_of, Sum* table) {
+  constexpr int kBatch = 8;  // all loads go before the stores, as in ScatterToBins
+  int64_t i = 0;
+  for (; i + kBatch <= count; i += kBatch) {
+    size_t slots[kBatch];
+    Sum terms[kBatch];
+    Unroll<kBatch>([&](auto j) NUMR_INLINE_LAMBDA {
+      slots[j] = size_t(bin_of(i + j)) * kCopies + j % kCopies;
+      terms[j] = term_of(i + j);
+    });
+    Unroll<kBatch>([&](auto j) NUMR_INLINE_LAMBDA { table[slots[j]] += terms[j]; });
+  }
+  for (; i < count; ++i) table[size_t(bin_of(i)) * kCopies] += term_of(i);
+}
 
 template <typename Sum>
 class Tally {
@@ -35,7 +52,8 @@ class Tally {
   const Total* Run(BinSource source, Weights weights, int64_t length, int64_t bins, Total* totals,
                    int64_t scratch_bytes, Workers workers) {
     const bool interleave = bins * kCopies * sizeof(Sum) <= kInterleavedBytes &&
-                            length >= kElementsPerSum * kCopies * bins;
+                            length >= kElementsPerSum * kCopies * bins + kBinBlock &&
+                            StartsSkewed(source);
     const int64_t copies = interleave ? kCopies : 1;
     const int64_t stride = RoundUp((bins + 1) * copies, kCacheLineBytes / sizeof(Sum));
     // Spare tasks even out the load, but only while their tables cost next to nothing.
@@ -53,8 +71,10 @@ class Tally {
         alignas(kCacheLineBytes) uint32_t block[kBinBlock];
         const int64_t count = std::min(kBinBlock, end - first);
         source(first, count, block);
-        interleave ? Add<kCopies>(block, count, weights, first, table)
-                   : Add<1>(block, count, weights, first, table);
+        const auto bin_of = [&](int64_t i) { return block[i]; };
+        const auto term_of = [=](int64_t i) { return weights[first + i]; };
+        interleave ? AddToBins<kCopies>(count, bin_of, term_of, table)
+                   : AddToBins<1>(count, bin_of, term_of, table);
       }
       for (int64_t bin = 0; interleave && bin < bins; ++bin) {
         table[bin] = std::accumulate(table + bin * kCopies, table + (bin + 1) * kCopies, Sum{});
@@ -80,23 +100,15 @@ class Tally {
 
  private:
   static constexpr int kCopies = 4;
-  static constexpr size_t kInterleavedBytes = 24 << 10;  // within the L1 cache
-  static constexpr int64_t kElementsPerSum = 4;          // to pay for clearing and merging it
+  static constexpr size_t kInterleavedBytes = 512 << 10;  // only the crowded bins need the cache
+  static constexpr int64_t kElementsPerSum = 4;           // to pay for clearing and merging it
 
-  template <int kTableCopies, typename Weights>
-  static void Add(const uint32_t* bins, int64_t count, Weights weights, int64_t first, Sum* table) {
-    constexpr int kBatch = 8;  // all loads go before the stores, as in ScatterToBins
-    int64_t i = 0;
-    for (; i + kBatch <= count; i += kBatch) {
-      size_t slots[kBatch];
-      Sum terms[kBatch];
-      Unroll<kBatch>([&](auto j) NUMR_INLINE_LAMBDA {
-        slots[j] = size_t{bins[i + j]} * kTableCopies + j % kTableCopies;
-        terms[j] = weights[first + i + j];
-      });
-      Unroll<kBatch>([&](auto j) NUMR_INLINE_LAMBDA { table[slots[j]] += terms[j]; });
-    }
-    for (; i < count; ++i) table[size_t{bins[i]} * kTableCopies] += weights[first + i];
+  static bool StartsSkewed(BinSource source) {
+    uint32_t bins[kBinBlock];
+    source(0, kBinBlock, bins);
+    int repeats = 0;
+    for (int i = 1; i < kBinBlock; ++i) repeats += bins[i] == bins[i - 1];
+    return repeats > kBinBlock / 32;
   }
 
   Scratch<Sum> tables_;

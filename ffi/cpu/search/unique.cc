@@ -4,6 +4,7 @@
 // The inverse is a search for each element among the distinct values, and a value's first index is
 // the least position that finds it. Nothing is argsorted, which keeps the scratch memory small.
 #include <limits>
+#include <optional>
 
 #include "cpu/fill.h"
 #include "cpu/search/compact.h"
@@ -38,19 +39,14 @@ class RowUniquer {
     // The inverse needs every distinct value, listed or not.
     limit_ = inverse ? length : values || first_indices || counts_ ? std::min(size, length) : 0;
     output_ = values && limit_ <= size ? values : nullptr;
-    const KeyCodec codec(problem.dtype, {},
-                         Survey::Of(problem.input + row * length, length, workers));
-    const uint64_t span = codec.significant_span();
-    const bool tally = span < kLargestTally && 4 * span < length * sizeof(Int) &&
-                       length <= std::numeric_limits<uint32_t>::max() &&
-                       !codec.loses_zero_signs() && !codec.loses_nan_bits();
-    const int64_t distinct = tally ? ByTally(codec) : BySorting();
+    const std::optional<KeyCodec> codec = TallyCodec();
+    const int64_t distinct = codec ? ByTally(*codec) : BySorting();
     const int64_t listed = std::min(distinct, size);
 
     if (problem.distinct) problem.distinct.as<Index>()[row] = distinct;
     if (values && values != distinct_) std::copy_n(distinct_, listed, values);
     if (inverse || (first_indices && size > 0)) {
-      Locate(std::min(distinct, limit_), inverse, first_indices, listed, codec.loses_nan_bits());
+      Locate(std::min(distinct, limit_), inverse, first_indices, listed);
     }
     if (!problem.pad || listed == size) return;
     if (values) ParallelFill(values + listed, size - listed, values[0], workers);
@@ -60,6 +56,21 @@ class RowUniquer {
   }
 
  private:
+  // The map to bins, if a tally suits the row. It cannot tell which zero or NaN came first.
+  std::optional<KeyCodec> TallyCodec() const {
+    const int64_t length = problem_->length;
+    const auto fits = [&](uint64_t span) {
+      return span < kLargestTally && span * sizeof(uint32_t) < length * sizeof(Int);
+    };
+    if (length > std::numeric_limits<uint32_t>::max() ||
+        !fits(LeastSpan(problem_->dtype, {}, Input::Of(input_), length)))
+      return std::nullopt;
+    const KeyCodec codec(problem_->dtype, {}, Survey::Of(Input::Of(input_), length, workers_));
+    if (!fits(codec.significant_span()) || codec.loses_zero_signs() || codec.loses_nan_bits())
+      return std::nullopt;
+    return codec;
+  }
+
   // These two list the first limit_ distinct values in distinct_, write the counts, and return the
   // number of distinct values.
   int64_t ByTally(const KeyCodec& codec) {
@@ -68,8 +79,7 @@ class RowUniquer {
     const Packing packing = codec.Fit<int32_t>(0);
     // A tag of the least word cancels the bias, and leaves the bare key.
     const auto source = [&](int64_t begin, int64_t count, uint32_t* keys) {
-      codec.Encode<int32_t>({reinterpret_cast<const std::byte*>(input_ + begin), sizeof(Int)},
-                            count, packing, kLeastWord<int32_t>, 0,
+      codec.Encode<int32_t>(Input::Of(input_ + begin), count, packing, kLeastWord<int32_t>, 0,
                             reinterpret_cast<int32_t*>(keys));
     };
     distinct_ = output_ ? output_ : storage_.Reserve(std::min(limit_, bins));
@@ -80,8 +90,7 @@ class RowUniquer {
       const int64_t counted = counts_ ? std::min(count, size - rank) : 0;
       for (int64_t i = 0; i < counted; ++i) counts_[rank + i] = totals[base + keys[i]];
       for (int64_t i = 0; i < count; ++i) keys[i] += kLeastWord<int32_t> + int32_t(base);
-      codec.Decode(keys, count, packing,
-                   {reinterpret_cast<std::byte*>(distinct_ + rank), sizeof(Int)});
+      codec.Decode(keys, count, packing, Output::Of(distinct_ + rank));
     };
     return Compact(TestNonzero(reinterpret_cast<const int32_t*>(totals), -1), bins, limit_,
                    workers_.For(bins), take);
@@ -91,14 +100,7 @@ class RowUniquer {
     const int64_t length = problem_->length, size = problem_->size;
     const DType dtype = problem_->dtype;
     Int* const sorted = sorted_.Reserve(length);
-    Sort({dtype,
-          {},
-          {1, length, 1},
-          length,
-          {reinterpret_cast<const std::byte*>(input_), sizeof(Int)},
-          {reinterpret_cast<std::byte*>(sorted), sizeof(Int)},
-          {}},
-         workers_);
+    Sort({dtype, {}, {1, length, 1}, length, Input::Of(input_), Output::Of(sorted), {}}, workers_);
 
     // The sort is stable, so each run starts with the value's first occurrence.
     const KeyOrder<Int> key_of(dtype, {});
@@ -109,18 +111,17 @@ class RowUniquer {
       const Vec<Int> key = key_of(Load(at));
       return GreaterBits(key, Min(key_of(Load(at - 1)), Splat(last_tying)));
     });
-    const int64_t limit = limit_;
-    distinct_ = output_ ? output_ : storage_.Reserve(limit);
-    if (limit > 0) distinct_[0] = sorted[0];
+    distinct_ = output_ ? output_ : storage_.Reserve(limit_);
+    if (limit_ > 0) distinct_[0] = sorted[0];
     // Rank r here is run r + 1. Counts hold the ends of the runs at first.
     const auto take = [&](int64_t rank, int64_t count, int64_t base, const int32_t* offsets) {
       const Int* const run_starts = sorted + 1 + base;
-      const int64_t listed = std::min(count, limit - rank - 1),
+      const int64_t listed = std::min(count, limit_ - rank - 1),
                     counted = counts_ ? std::min(count, size - rank) : 0;
       for (int64_t i = 0; i < listed; ++i) distinct_[rank + 1 + i] = run_starts[offsets[i]];
       for (int64_t i = 0; i < counted; ++i) counts_[rank + i] = base + 1 + offsets[i];
     };
-    const int64_t distinct = 1 + Compact(starts_run, length - 1, limit, workers_, take);
+    const int64_t distinct = 1 + Compact(starts_run, length - 1, limit_, workers_, take);
     if (counts_) {
       if (distinct <= size) counts_[distinct - 1] = length;
       std::adjacent_difference(counts_, counts_ + std::min(distinct, size), counts_);
@@ -129,7 +130,7 @@ class RowUniquer {
     return distinct;
   }
 
-  void Locate(int64_t known, Index* inverse, Index* first_indices, int64_t listed, bool has_nan) {
+  void Locate(int64_t known, Index* inverse, Index* first_indices, int64_t listed) {
     const int64_t length = problem_->length;
     const DType dtype = problem_->dtype;
     search_.Prepare({dtype, distinct_, known}, length, workers_);
@@ -137,14 +138,13 @@ class RowUniquer {
     const auto is_nan = [&](Int bits) {
       return (bits & dtype.nonzero_bits()) > dtype.largest_number;
     };
-    const bool number_nans = has_nan && !problem_->equal_nan;
+    const bool number_nans = dtype.is_float() && !problem_->equal_nan;
     int64_t nans_before = number_nans ? std::count_if(input_, input_ + length, is_nan) : 0;
     // Going backwards lets the first occurrence write last.
     for (int64_t end = length, begin; end > 0; end = begin) {
       begin = inverse ? 0 : std::max<int64_t>(end - kStretch, 0);
       Index* const found = inverse ? inverse : stretch_.Reserve(end - begin);
-      search_.Search(input_ + begin, end - begin, false,
-                     {reinterpret_cast<std::byte*>(found), sizeof(Index)}, workers_);
+      search_.Search(input_ + begin, end - begin, false, Output::Of(found), workers_);
       for (int64_t i = end; number_nans && i-- > begin;) {
         if (is_nan(input_[i])) found[i - begin] += --nans_before;
       }

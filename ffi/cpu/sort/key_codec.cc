@@ -57,6 +57,11 @@ Survey Survey::Of(Input elements, int64_t count, Workers workers) {
   return *total;
 }
 
+uint64_t LeastSpan(DType dtype, Order order, Input row, int64_t length) {
+  constexpr int64_t kGlance = 64;
+  return KeyCodec(dtype, order, Survey::Of(row, std::min(length, kGlance))).significant_span();
+}
+
 KeyCodec::KeyCodec(DType dtype, Order order, const Survey& survey)
     : dtype_(dtype), descending_(order.descending) {
   const uint64_t sign = dtype.sign_bit(), largest = dtype.largest_number;

@@ -18,6 +18,9 @@ struct Survey {
   static Survey Of(Input elements, int64_t count, Workers workers = {});
 };
 
+// A lower bound on the significant span of a row's keys, from a glance at its start.
+uint64_t LeastSpan(DType dtype, Order order, Input row, int64_t length);
+
 // A word is the least word plus ((key >> dropped_bits) << tag_bits | position).
 struct Packing {
   int dropped_bits;

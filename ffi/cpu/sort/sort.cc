@@ -4,6 +4,7 @@
 //   short rows          lane_sort      a network, one row per SIMD lane
 //   rows in order       presorted      a copy
 //   few possible keys   counting_sort  a histogram
+//   few distinct values hash_sort      a hash table of counts
 //   other rows          bucket_sort    distribution into buckets across threads, and then
 //                       cell_sort      distribution within the cache
 //
@@ -16,6 +17,7 @@
 #include "cpu/gather.h"
 #include "cpu/sort/bucket_sort.h"
 #include "cpu/sort/counting_sort.h"
+#include "cpu/sort/hash_sort.h"
 #include "cpu/sort/key_codec.h"
 #include "cpu/sort/lane_sort.h"
 #include "cpu/sort/network.h"
@@ -193,6 +195,8 @@ class Sorter {
   void SortRow(const SortProblem& problem, Workers workers) {
     if (SortIfPresorted(problem, workers)) return;
     const int64_t length = problem.shape.length;
+    const uint64_t least_span = LeastSpan(problem.dtype, problem.order, problem.input, length);
+    if (!CountingSorter::Suits(length, least_span) && SortIfRepetitive(problem, workers)) return;
     const KeyCodec codec(problem.dtype, problem.order, Survey::Of(problem.input, length, workers));
     // Up to this length, a 32-bit word has enough room beside the tag to make ties rare.
     constexpr int64_t kLongestTruncated = 2048;

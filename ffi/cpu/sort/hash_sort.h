@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cpu/sort/sort.h"
+
+namespace numr {
+
+// Solves a one-row problem that wants only values, if these repeat a lot. It gives up, usually
+// within the first thousand elements, if they do not.
+bool SortIfRepetitive(const SortProblem& problem, Workers workers);
+
+}  // namespace numr
