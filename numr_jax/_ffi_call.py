@@ -3,7 +3,7 @@
 XLA's batch partitioner sets two conditions:
 
 - Batch axes come first. On several devices, trailing ones are therefore transposed to the front.
-- It cuts every operand as the first one is cut, which would corrupt a shared one. On several devices
+- It cuts every operand as the first one is cut, which would corrupt a shared one. So
   a shared axis is therefore widened from 1 to the number of devices, so that every shard receives
   whole copies, and handlers read any one of them. The first operand's copies must also follow the
   batch's own sharding, so their number is a factor of the batch axis.

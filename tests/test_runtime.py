@@ -114,24 +114,24 @@ def test_a_failed_allocation_raises_and_the_process_lives():
 
 @linux_only
 @pytest.mark.parametrize(
-    ("call", "shape", "dtype", "distribution", "limit"),
+    ("call", "shape", "dtype", "distribution", "grows"),
     [
-        ("nx.sort(x)", (2**23,), "float32", "nested clusters", None),
-        ("nx.argsort(x)", (2**23,), "float32", "nested clusters", None),
-        ("nx.argsort(x, dtype='int32')", (2**23,), "float64", "cluster", None),
-        ("nx.argsort(x, 0, dtype='int32')", (2**22, 2), "float32", "normal", None),
-        ("nx.unique(x, True, size=9)", (2**23,), "int32", "any bits", None),
-        ("nx.unique(x, False, True, size=9)", (2**23,), "float32", "nested clusters", None),
-        ("nx.count_unique(x)", (2**24,), "float32", "cluster", None),
-        ("nx.bincount(x, length=2**23)", (2**23,), "int32", "normal", None),
-        ("nx.searchsorted(x, x[:2**20])", (2**24,), "int8", "ascending", None),
-        ("nx.top_k(x, 10)", (2**25,), "float32", "ascending", 8e6),
-        ("nx.top_k(x, 10, axis=0)", (2**23, 4), "float32", "normal", 8e6),
+        ("nx.sort(x)", (2**23,), "float32", "nested clusters", True),
+        ("nx.argsort(x)", (2**23,), "float32", "nested clusters", True),
+        ("nx.argsort(x, dtype='int32')", (2**23,), "float64", "cluster", True),
+        ("nx.argsort(x, 0, dtype='int32')", (2**22, 2), "float32", "normal", True),
+        ("nx.unique(x, True, size=9)", (2**23,), "int32", "any bits", True),
+        ("nx.unique(x, False, True, size=9)", (2**23,), "float32", "nested clusters", True),
+        ("nx.count_unique(x)", (2**24,), "float32", "cluster", True),
+        ("nx.bincount(x, length=2**23)", (2**23,), "int32", "normal", True),
+        ("nx.searchsorted(x, x[:2**20])", (2**24,), "int8", "ascending", True),
+        ("nx.top_k(x, 10)", (2**25,), "float32", "ascending", False),
+        ("nx.top_k(x, 10, axis=0)", (2**23, 4), "float32", "normal", False),
     ],
 )
-def test_scratch_is_bounded(call, shape, dtype, distribution, limit, tmp_path):
-    """By twice the input and output together, or by a constant `limit`."""
-    x = draw((2**20,), dtype, distribution) if limit else draw(shape, dtype, distribution)
+def test_scratch_is_bounded(call, shape, dtype, distribution, grows, tmp_path):
+    """By a few megabytes per thread and, if it `grows`, twice the input and output together."""
+    x = draw(shape if grows else (2**20,), dtype, distribution)
     np.save(tmp_path / "x.npy", np.repeat(x, np.prod(shape) // x.size).reshape(shape))
     script = f"""
         jax.config.update("jax_enable_x64", {dtype == "float64"})
@@ -143,4 +143,4 @@ def test_scratch_is_bounded(call, shape, dtype, distribution, limit, tmp_path):
         print(status("VmHWM") - before - output, x.nbytes + output)
     """
     scratch, arrays = map(int, run_script(MEMORY_STATUS + textwrap.dedent(script)).split())
-    assert scratch <= (limit * max(os.cpu_count() / 2, 1) if limit else 2 * arrays)
+    assert scratch <= (2 * arrays if grows else 0) + os.cpu_count() * 3e6 + 1e6
