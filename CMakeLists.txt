@@ -15,19 +15,28 @@ execute_process(
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE ffi)
 target_include_directories(settings SYSTEM INTERFACE "${JAXLIB_DIR}/include")
-target_compile_options(settings INTERFACE -Wall -Wextra -Wno-psabi -fopenmp-simd)
+target_compile_options(settings INTERFACE -Wall -Wextra -Wno-psabi -fopenmp-simd -ffp-contract=fast)
 
 # Compiled once: threads, memory, and the handlers that check a call and pass it to a kernel.
 add_library(runtime OBJECT
   ffi/cpu/call.cc
   ffi/cpu/memory.cc
   ffi/cpu/parallel.cc
+  ffi/cpu/conv/handlers.cc
   ffi/cpu/search/handlers.cc
   ffi/cpu/sort/handlers.cc)
 target_link_libraries(runtime PUBLIC settings)
 
 # Compiled once per instruction set.
 set(KERNEL_SOURCES
+  ffi/cpu/conv/conv.cc
+  ffi/cpu/conv/copy.cc
+  ffi/cpu/conv/forward.cc
+  ffi/cpu/conv/plan.cc
+  ffi/cpu/conv/products.cc
+  ffi/cpu/conv/weight_gradient.cc
+  ffi/cpu/conv/window.cc
+  ffi/cpu/conv/winograd.cc
   ffi/cpu/search/bincount.cc
   ffi/cpu/search/count_nonzero.cc
   ffi/cpu/search/nonzero.cc

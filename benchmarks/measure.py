@@ -5,13 +5,12 @@ import time
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.workload import Workload
+from benchmarks.workload import Workload, to_torch
 from numr_jax._timing import median_seconds
 
 _ROUNDS = 5  # libraries take turns, so that a drift in the machine's speed falls on all alike
@@ -45,11 +44,12 @@ def measure(workload: Workload, budget: float) -> Measurement:
             "ours": partial(jax.jit(workload.ours), *arrays),
             "JAX": partial(jax.jit(workload.stock), *arrays),
         }
-        jax.tree.map(partial(_check, workload.name), calls["ours"](), calls["JAX"]())
+        jax.tree.map(partial(_check, workload), calls["ours"](), calls["JAX"]())
         if workload.numpy and all(array.dtype.kind in "biuf" for array in inputs):
             calls["NumPy"] = partial(workload.numpy, *inputs)
         if workload.torch and find_spec("torch"):
-            calls["PyTorch"] = partial(workload.torch, *map(_to_torch, inputs))
+            calls["PyTorch"] = partial(workload.torch, *map(to_torch, inputs))
+        calls |= {library: prepare() for library, prepare in workload.prepared.items()}
         rounds: dict[str, list[float]] = {library: [] for library in calls}
         for _ in range(_ROUNDS):
             for library, call in calls.items():
@@ -60,13 +60,9 @@ def measure(workload: Workload, budget: float) -> Measurement:
     return Measurement(workload, seconds.pop("ours"), seconds)
 
 
-def _check(name: str, ours: jax.Array, stock: jax.Array) -> None:
-    np.testing.assert_array_equal(ours, stock, err_msg=name, strict=True)
-
-
-def _to_torch(array: np.ndarray) -> Any:
-    import torch
-
-    if array.dtype == jnp.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+def _check(workload: Workload, ours: jax.Array, stock: jax.Array) -> None:
+    if not workload.tolerance:
+        return np.testing.assert_array_equal(ours, stock, err_msg=workload.name, strict=True)
+    ours, stock = (np.asarray(array, np.float64) for array in (ours, stock))
+    distance = np.linalg.norm(ours - stock) / np.linalg.norm(stock)
+    np.testing.assert_array_less(distance, workload.tolerance, err_msg=workload.name)

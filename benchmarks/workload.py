@@ -1,7 +1,7 @@
 """What a workload is, and the data that workloads run on."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,6 +19,17 @@ class Workload:
     stock: Callable[..., Any]
     numpy: Callable[..., Any] | None = None
     torch: Callable[..., Any] | None = None
+    # Peers that need setting up: each function returns the call to time.
+    prepared: Mapping[str, Callable[[], Callable[[], Any]]] = field(default_factory=dict)
+    tolerance: float = 0  # on the relative L2 distance from stock JAX's result
+
+
+def to_torch(array: np.ndarray) -> Any:
+    import torch
+
+    if array.dtype == jnp.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 DISTRIBUTIONS = (

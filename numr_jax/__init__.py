@@ -1,6 +1,7 @@
 """Fast native kernels for JAX, with JAX's own signatures and results."""
 
 from numr_jax._bincount import bincount
+from numr_jax._conv import conv1d, conv2d, conv_general_dilated, depthwise_conv2d
 from numr_jax._nonzero import argwhere, count_nonzero, flatnonzero, nonzero, unravel_index
 from numr_jax._searchsorted import searchsorted
 from numr_jax._sorting import argsort, sort, sort_with_indices, top_k
@@ -11,8 +12,12 @@ __all__ = [
     "argsort",
     "argwhere",
     "bincount",
+    "conv1d",
+    "conv2d",
+    "conv_general_dilated",
     "count_nonzero",
     "count_unique",
+    "depthwise_conv2d",
     "flatnonzero",
     "nonzero",
     "searchsorted",

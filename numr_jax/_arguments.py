@@ -21,6 +21,10 @@ NATIVE_DTYPES = frozenset(
 )
 
 
+def is_native_float(dtype: np.dtype) -> bool:
+    return dtype in NATIVE_DTYPES and jnp.issubdtype(dtype, jnp.floating)
+
+
 def as_array(name: str, value: ArrayLike) -> jax.Array:
     """Converts what `jax.numpy` functions take. Like them, it refuses lists."""
     if isinstance(value, jax.Array):

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from numr_jax._arguments import as_array, as_integer, as_size, check_index_range, default_int
 from numr_jax._data_dependent import concrete, round_up_capacity, trim
-from numr_jax._kernel import Core, Kernel, Results
+from numr_jax._kernel import Core, Kernel, Results, map_items
 
 _LEAST_CAPACITY = 1024  # bins, when there is no `length`: this many cost next to nothing
 _MOST_BINS = np.iinfo(np.int32).max
@@ -91,12 +91,15 @@ def _differentiate(
 
 
 def _transpose(
-    cotangent: jax.Array, x: jax.Array, weights: None, *, length: int, **_: Any
+    cotangent: jax.Array, x: jax.Array, weights: Any, *, length: int, **_: Any
 ) -> Results:
-    padded = jnp.pad(cotangent, (0, 1))  # dropped ids find a zero
-    return None, padded.at[_bins(x, length)].get(
-        mode="promise_in_bounds", wrap_negative_indices=False
-    )
+    def spread(totals: jax.Array, ids: jax.Array) -> jax.Array:
+        padded = jnp.pad(totals, (0, 1))  # dropped ids find a zero
+        return padded.at[_bins(ids, length)].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
+
+    return None, map_items(spread, x.ndim - 1, cotangent, x)
 
 
 _kernel: Kernel = Kernel(

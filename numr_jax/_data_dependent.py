@@ -26,7 +26,11 @@ def trim(array: Any, length: int) -> jax.Array:
     """Returns `array[:length]`. Slicing in JAX would compile a program for each length."""
     if length == len(array):
         return array
-    if isinstance(array, Tracer) or [device.platform for device in array.devices()] != ["cpu"]:
+    if (
+        isinstance(array, Tracer)
+        or array.weak_type
+        or [device.platform for device in array.devices()] != ["cpu"]
+    ):
         return array[:length]
     part = np.asarray(array)[:length]
     if 2 * length < len(array):

@@ -3,20 +3,20 @@
 XLA's batch partitioner sets two conditions:
 
 - Batch axes come first. On several devices, trailing ones are therefore transposed to the front.
-- It cuts every operand as the first one is cut, which would corrupt a shared one. So
-  a shared axis is therefore widened from 1 to the number of devices, so that every shard receives
-  whole copies, and handlers read any one of them. The first operand's copies must also follow the
-  batch's own sharding, so their number is a factor of the batch axis.
+- It cuts every operand as the first one is cut, which would corrupt a shared one. A shared axis is
+  therefore widened from 1 to the number of devices, so each shard receives whole copies however
+  it is cut. Handlers read any one of them.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.core import ShapedArray
 from jax.export import is_symbolic_dim
 from jax.extend.core import Primitive
@@ -41,7 +41,7 @@ def call_target(
     results: Sequence[Any],
     batch_rank: int,
     partitions: int,
-    attributes: Mapping[str, int],
+    attributes: Mapping[str, Any],
 ) -> list[jax.Array]:
     """Calls `target`. Of the batch axes, as many as the attribute `trailing` come last."""
     trailing = attributes.get("trailing", 0)
@@ -54,16 +54,21 @@ def call_target(
             attributes=(*attributes.items(),),
         )
 
+    if attributes.get("contracted") and not attributes.get("sliced"):
+        return _sum_slices(target, operands, results, batch_rank, partitions, attributes)
+
     def batch_first(ndim: int) -> list[int]:
         leading = batch_rank - trailing
         return [*range(leading), *range(ndim - trailing, ndim), *range(leading, ndim - trailing)]
 
     avals = tuple(_permute(aval, batch_first(aval.ndim)) for aval in results)
+    first, *rest = (
+        _widen(x.transpose(batch_first(x.ndim)), avals[0], batch_rank, partitions) for x in operands
+    )
     outputs = _custom_call.bind(
-        *(
-            _widen(x.transpose(batch_first(x.ndim)), avals[0], batch_rank, partitions, leads=i == 0)
-            for i, x in enumerate(operands)
-        ),
+        # As a new value, it is free to take on the sharding of the others.
+        lax.optimization_barrier(first) if rest else first,
+        *rest,
         target=target,
         results=avals,
         batch_rank=batch_rank,
@@ -72,17 +77,68 @@ def call_target(
     return [output.transpose(np.argsort(batch_first(output.ndim)).tolist()) for output in outputs]
 
 
-def _widen(
-    operand: jax.Array, result: ShapedArray, batch_rank: int, partitions: int, leads: bool
-) -> jax.Array:
+def _sum_slices(
+    target: str,
+    operands: Sequence[jax.Array],
+    results: Sequence[ShapedArray],
+    batch_rank: int,
+    partitions: int,
+    attributes: Mapping[str, Any],
+) -> list[jax.Array]:
+    """Cuts each contracted axis into a slice per device, and adds the slices' results."""
+    axes = range(batch_rank, batch_rank + attributes["contracted"])
+    sharding = max((jax.typeof(x).sharding for x in operands), key=lambda s: sum(map(bool, s.spec)))
+    names = [sharding.spec[axis] for axis in axes]
+    sizes = [operands[0].shape[axis] for axis in axes]
+    counts = [
+        1 if _is_uncut(size, name, sharding.mesh) else math.gcd(size, partitions)
+        for size, name in zip(sizes, names, strict=True)
+    ]
+
+    def cut(x: jax.Array) -> jax.Array:
+        pairs = chain(*((count, size // count) for count, size in zip(counts, sizes, strict=True)))
+        spec = jax.P(
+            *jax.typeof(x).sharding.spec[:batch_rank], *chain(*((name, None) for name in names))
+        )
+        x = x.reshape(
+            *x.shape[:batch_rank],
+            *pairs,
+            *x.shape[axes.stop :],
+            out_sharding=sharding.update(spec=spec) if any(spec) else None,
+        )
+        return jnp.moveaxis(x, [2 * axis - batch_rank for axis in axes], axes)
+
+    def sliced(aval: ShapedArray) -> ShapedArray:
+        spec = jax.P(*aval.sharding.spec[:batch_rank], *names, *aval.sharding.spec[batch_rank:])
+        shape = (*aval.shape[:batch_rank], *counts, *aval.shape[batch_rank:])
+        dtype = aval.dtype if aval.dtype.itemsize >= 4 else np.dtype(np.float32)  # to round once
+        return aval.update(shape=shape, dtype=dtype, sharding=aval.sharding.update(spec=spec))
+
+    parts = call_target(
+        target,
+        *map(cut, operands),
+        results=[sliced(aval) for aval in results],
+        batch_rank=axes.stop,
+        partitions=partitions,
+        attributes={**attributes, "sliced": True},
+    )
+    return [
+        part.sum(tuple(axes)).astype(aval.dtype) for part, aval in zip(parts, results, strict=True)
+    ]
+
+
+def _is_uncut(size: int, mesh_axes: Any, mesh: Any) -> bool:
+    """Whether an axis is known to lie whole on every device."""
+    return is_symbolic_dim(size) or size == 0 or (mesh.are_all_axes_explicit and not mesh_axes)
+
+
+def _widen(operand: jax.Array, result: ShapedArray, batch_rank: int, partitions: int) -> jax.Array:
     """Gives each shard of the result whole copies of what it shares in `operand`."""
     spec, mesh = result.sharding.spec[:batch_rank], result.sharding.mesh
     shape = list(operand.shape)
     for axis, full in enumerate(result.shape[:batch_rank]):
-        uncut = is_symbolic_dim(full) or (mesh.are_all_axes_explicit and not spec[axis])
-        if shape[axis] != full and not uncut:
-            common = math.gcd(full, partitions)
-            shape[axis] = common if leads and common > 1 and full else min(full, partitions)
+        if shape[axis] != full and not _is_uncut(full, spec[axis], mesh):
+            shape[axis] = min(full, partitions)
     sharding = result.sharding.update(spec=jax.P(*spec)) if any(spec) else None
     return jnp.broadcast_to(operand, shape, out_sharding=sharding)
 
@@ -94,37 +150,19 @@ def _permute(aval: ShapedArray, order: Sequence[int]) -> ShapedArray:
 
 
 def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_rank: int) -> Any:
-    """Tells Shardy that whole batch axes correspond, and that no other axis may be cut."""
+    """Tells Shardy that the batch axes correspond, and that no other axis may be cut."""
     names = (chr(ord("i") + i) if i <= 17 else f"z_{i - 17}" for i in count())
-    sizes: dict[str, int] = {}
+    sizes = {next(names): size for size in results[0].shape[:batch_rank]}
+    batch = list(sizes)
 
-    def factor(size: int) -> str:
-        sizes[name := next(names)] = size
-        return name
+    def factors(aval: ShapedArray) -> str:
+        own = {next(names): size for size in aval.shape[batch_rank:]}
+        sizes.update(own)
+        return f"[{', '.join([*batch, *own])}]"
 
-    # A batch axis is the product of the first operand's axis and, if that is shorter, a remainder.
-    batch = results[0].shape[:batch_rank]
-    pairs = list(zip(operands[0].shape, batch, strict=False))
-    leaders = [factor(size) if size > 1 and full % size == 0 else "" for size, full in pairs]
-    wholes = [
-        leader + (factor(full // sizes.get(leader, 1)) if sizes.get(leader) != full else "")
-        for leader, full in zip(leaders, batch, strict=True)
-    ]
-    shardable = set(sizes)
-
-    def factors(aval: ShapedArray, position: int) -> str:
-        axes = [
-            factor(size) if axis >= batch_rank
-            else wholes[axis] if size == batch[axis]
-            else (position == 0 and leaders[axis]) or factor(size)
-            for axis, size in enumerate(aval.shape)
-        ]  # fmt: skip
-        return f"[{', '.join(axes)}]"
-
-    arrays = [factors(aval, position) for position, aval in enumerate((*operands, *results))]
-    mapping = f"({', '.join(arrays[: len(operands)])})->({', '.join(arrays[len(operands) :])})"
+    mapping = "->".join(f"({', '.join(map(factors, avals))})" for avals in (operands, results))
     listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
-    whole = ", ".join(name for name in sizes if name not in shardable)
+    whole = ", ".join(name for name in sizes if name not in batch)
     return ir.Attribute.parse(
         f"#sdy.op_sharding_rule<{mapping} {{{listed}}}"
         + (f" need_replication={{{whole}}}" if whole else "")
@@ -138,7 +176,7 @@ def _lower(
     target: str,
     results: Sequence[ShapedArray],
     batch_rank: int,
-    attributes: Sequence[tuple[str, int]],
+    attributes: Sequence[tuple[str, Any]],
 ) -> list[Any]:
     operands: Sequence[Any] = ctx.avals_in
     sizes = [size for aval in (*operands, *results) for size in aval.shape]

@@ -6,6 +6,10 @@ batch shares is not copied. Batching, sharding and dead-code rules all follow fr
 
 A kernel that maps one row to rows may instead take the parameter ``trailing``: that many batch axes
 then come after the core axis. That is how a leading axis is reached without a transpose.
+
+A kernel that sums over axes of its operands takes the parameter ``contracted``: that many axes lie
+between the batch and core axes of every operand. They may be sharded, like batch axes.
+
 """
 
 from collections.abc import Callable, Sequence
@@ -48,10 +52,11 @@ class Kernel:
       jvp: ``jvp(operands, tangents, **params)`` gives the results and their tangents. Without it,
         all tangents are zero.
       transpose: For a kernel that `jvp` applies to tangents. ``transpose(cotangent, *operands,
-        **params)`` gives each operand's cotangent for one item. The linear operands arrive as None.
+        **params)`` gives each operand's cotangent, which is then summed over any axes that share
+        it. A linear operand arrives as its type, a `ShapedArray`.
 
-    The parameter ``wanted`` says which results to compute. Parameters that are ints or bools reach
-    the handler as int64 attributes.
+    The parameter ``wanted`` says which results to compute. Parameters that are ints or bools, or
+    whose ``as_attribute()`` gives a tuple of ints, reach the handler as int64 attributes.
     """
 
     def __init__(
@@ -82,7 +87,7 @@ class Kernel:
     ) -> list[Any]:
         """Returns the results, with None for each that is not `wanted`."""
         params["wanted"] = tuple(map(bool, wanted))
-        batch_ranks = [len(batch) for batch, _ in self._split_shapes(operands, params)]
+        batch_ranks = [x.ndim - rank for x, rank in zip(operands, self._ranks, strict=False)]
         aligned = [
             lax.expand_dims(operand, range(max(batch_ranks) - rank))
             for operand, rank in zip(operands, batch_ranks, strict=True)
@@ -91,9 +96,6 @@ class Kernel:
             self.primitive.bind(*self._gather_core_axes(_vary_alike(aligned), params), **params)
         )
         return [next(results) if want else None for want in wanted]
-
-    def _split_shapes(self, operands: Sequence[Any], params: dict) -> list[tuple[tuple, tuple]]:
-        return [_split(x.shape, r, params) for x, r in zip(operands, self._ranks, strict=False)]
 
     def _gather_core_axes(self, operands: Sequence[jax.Array], params: dict) -> list[jax.Array]:
         """On an explicit mesh, refuses a sharded core axis if stock JAX does, or gathers it."""
@@ -113,10 +115,18 @@ class Kernel:
         for aval, rank in zip(avals, self._ranks, strict=False):
             batch, core = _split(aval.shape, rank, params)
             cores.append(Core(core, aval.dtype, aval.weak_type))
-            batches.append(batch)
-            specs.append(_split(aval.sharding.spec, rank, params)[0])
+            kept = len(batch) - params.get("contracted", 0)
+            batches.append(batch[:kept])
+            specs.append(_split(aval.sharding.spec, rank, params)[0][:kept])
         batch = lax.broadcast_shapes(*batches)
         spec = tuple(next(filter(None, names), None) for names in zip(*specs, strict=True))
+        named = [names for names in spec if names]
+        if len(set(named)) < len(named) or any(
+            len({*names} - {None}) > 1 for names in zip(*specs, strict=True)
+        ):
+            raise ValueError(
+                f"the arguments are sharded in conflicting ways: {', '.join(map(str, avals))}"
+            )
         # Updating an operand's type keeps its mesh and the axes that it varies over in shard_map.
         model = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
         return [
@@ -163,36 +173,37 @@ class Kernel:
         ]
 
     def _transpose(
-        self, rule: Callable[..., Results], cotangents: Sequence[Any], *operands: Any, **params: Any
+        self, rule: Callable[..., Any], cotangents: Sequence[Any], *operands: Any, **params: Any
     ) -> Results:
         (cotangent,) = map(ad.instantiate_zeros, cotangents)
-        types = [x.aval if ad.is_undefined_primal(x) else x for x in operands]
-        known = [None if ad.is_undefined_primal(x) else x for x in operands]
-        batch_rank = types[0].ndim - self._ranks[0]
-        items = _map_items(partial(rule, **params), batch_rank, cotangent, *known)
+        given = [x.aval if ad.is_undefined_primal(x) else x for x in operands]
         return [
-            _sum_to(item, aval) if x is None else None
-            for item, aval, x in zip(items, types, known, strict=False)
+            _sum_to(result, x) if isinstance(x, ShapedArray) else None
+            for result, x in zip(rule(cotangent, *given, **params), given, strict=False)
         ]
+
+    def _batch_rank(self, first_operand: Any, params: dict) -> int:
+        return first_operand.ndim - self._ranks[0] - params.get("contracted", 0)
 
     def _stock(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         def compute(*items: jax.Array) -> list[jax.Array]:
             return _select(self._reference(*items, **params), params["wanted"])
 
-        batch_rank = 0 if "trailing" in params else operands[0].ndim - self._ranks[0]
-        return _map_items(compute, batch_rank, *operands)
+        batch_rank = 0 if "trailing" in params else self._batch_rank(operands[0], params)
+        return map_items(compute, batch_rank, *operands)
 
     def _lower_on_cpu(self, ctx: Any, *values: Any, **params: Any) -> Any:
         native = all(aval.dtype in NATIVE_DTYPES for aval in ctx.avals_in)
-        if not native or any(map(is_symbolic_dim, params.values())):
+        if not native or any(map(is_symbolic_dim, jax.tree.leaves(params))):
             return mlir.lower_fun(self._stock)(ctx, *values, **params)
-        attributes = {name: value for name, value in params.items() if isinstance(value, int)}
+        attributes = {name: _as_attribute(value) for name, value in params.items()}
+        attributes = {name: value for name, value in attributes.items() if value is not None}
         attributes["wanted"] = sum(want << i for i, want in enumerate(params["wanted"]))
         call = partial(
             call_target,
             self.primitive.name,
             results=ctx.avals_out,
-            batch_rank=ctx.avals_in[0].ndim - self._ranks[0],
+            batch_rank=self._batch_rank(ctx.avals_in[0], params),
             partitions=partition_count(ctx),
             attributes=attributes,
         )
@@ -215,20 +226,26 @@ def _select(items: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     return [item for item, want in zip(items, wanted, strict=True) if want]
 
 
-def _map_items(function: Callable[..., Any], batch_rank: int, *arrays: Any) -> Any:
-    """Maps over the leading axes without copying what they share. Arrays may be None."""
+def _as_attribute(value: Any) -> int | tuple[int, ...] | None:
+    if hasattr(value, "as_attribute"):
+        return value.as_attribute()
+    return value if isinstance(value, int) else None
+
+
+def map_items(function: Callable[..., Any], batch_rank: int, *arrays: Any) -> Any:
+    """Maps over the leading axes without copying what they share."""
     if batch_rank == 0:
         return function(*arrays)
-    (size,) = lax.broadcast_shapes(*(x.shape[:1] for x in arrays if x is not None))
-    axes = [0 if x is not None and x.shape[0] == size else None for x in arrays]
-    items = [x if x is None or axis == 0 else x[0] for x, axis in zip(arrays, axes, strict=True)]
+    (size,) = lax.broadcast_shapes(*(x.shape[:1] for x in arrays))
+    axes = [0 if x.shape[0] == size else None for x in arrays]
+    items = [x if axis == 0 else x[0] for x, axis in zip(arrays, axes, strict=True)]
     # vmap wants the mapped axes to be sharded alike on an explicit mesh.
     shardings = [jax.typeof(x).sharding for x, axis in zip(items, axes, strict=True) if axis == 0]
     if sharded := next((sharding for sharding in shardings if sharding.spec[0]), None):
         for i in (i for i, axis in enumerate(axes) if axis == 0):
             spec = jax.P(sharded.spec[0], *jax.typeof(items[i]).sharding.spec[1:])
             items[i] = jax.sharding.reshard(items[i], sharded.update(spec=spec))
-    return jax.vmap(partial(_map_items, function, batch_rank - 1), axes)(*items)
+    return jax.vmap(partial(map_items, function, batch_rank - 1), axes)(*items)
 
 
 def _sum_to(cotangent: jax.Array, aval: ShapedArray) -> jax.Array:

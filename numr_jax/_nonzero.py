@@ -23,6 +23,9 @@ FillValue = ArrayLike | tuple[ArrayLike, ...] | None
 _LARGEST_UNCOUNTED = 1 << 24
 
 
+_MOST_RESULTS = 60  # of one kernel, which has a bit of a 64-bit mask for each
+
+
 def nonzero(
     a: ArrayLike, *, size: int | None = None, fill_value: FillValue = None
 ) -> tuple[jax.Array, ...]:
@@ -86,7 +89,7 @@ def _find_up_to(
     """Returns the number of nonzero elements, unless it pads, and the results of `function`."""
     check_index_range(a.size + 1, default_int(), "int64 indices need jax_enable_x64")
     shape = (a.size,) if function == "flatnonzero" else a.shape
-    stacked = function == "argwhere"
+    stacked = function == "argwhere" or len(shape) > _MOST_RESULTS
     fills = _as_fills(fill_value, len(shape))
     direct = fills.dtype == default_int()
     count, *results = _nonzero_kernel(
@@ -101,7 +104,7 @@ def _find_up_to(
     if not direct:  # as in JAX, such a fill value promotes the indices
         pairs = zip(results, [fills] if stacked else fills, strict=True)
         results = [jnp.where(found < 0, fill, found.astype(fills.dtype)) for found, fill in pairs]
-    return count, tuple(results)
+    return count, tuple(results[0].T if stacked and function != "argwhere" else results)
 
 
 def _as_fills(fill_value: FillValue, rank: int) -> jax.Array:
@@ -194,7 +197,8 @@ def unravel_index(indices: ArrayLike, shape: Any) -> tuple[jax.Array, ...]:
     if any(np.ndim(extent) for extent in extents if not isinstance(extent, int)):
         raise ValueError(f"shape must be a scalar or a sequence of scalars; got {shape}")
     integers = jnp.issubdtype(indices.dtype, jnp.integer)
-    if not (integers and extents) or any(isinstance(n, int) and n < 1 for n in extents):
+    empty = any(isinstance(n, int | np.integer) and n < 1 for n in extents)
+    if not integers or empty or not 0 < len(extents) <= _MOST_RESULTS:
         return jnp.unravel_index(indices, extents)  # it defines these odd cases by its arithmetic
     return _unravel_index(
         indices, tuple(jnp.asarray(n) if is_symbolic_dim(n) else n for n in extents)
@@ -208,11 +212,14 @@ def _unravel_index(indices: jax.Array, extents: tuple[jax.Array, ...]) -> tuple[
     if not jnp.issubdtype(common, jnp.integer):
         return jnp.unravel_index(indices, extents)
     work = common if common.itemsize >= 4 else np.dtype(np.int32)
+    # Unlike jnp.stack, a sum takes a mix of mapped and unmapped extents on an explicit mesh.
+    units = zip(extents, np.eye(len(extents), dtype=work), strict=True)
+    stacked = sum((jnp.asarray(n).astype(work) * unit for n, unit in units), jnp.zeros((), work))
     axes = _unravel_kernel(
         indices.astype(work),
-        jnp.stack([extent.astype(work) for extent in extents]),
+        stacked,
         wanted=[True] * len(extents),
-        weak_type=types[0].weak_type,
+        weak=tuple(t.weak_type for t in types),
     )
     return tuple(
         x if x.dtype == t.dtype else x.astype(t.dtype) for x, t in zip(axes, types, strict=True)
@@ -226,8 +233,6 @@ def _stock_unravel(indices: jax.Array, extents: jax.Array, **_: Any) -> tuple[ja
 _unravel_kernel = Kernel(
     "unravel_index",
     ranks=(0, 1),
-    results=lambda indices, extents, *, weak_type, **_: (
-        [Core((), indices.dtype, weak_type)] * extents.shape[0]
-    ),
+    results=lambda indices, extents, *, weak, **_: [Core((), indices.dtype, w) for w in weak],
     reference=_stock_unravel,
 )

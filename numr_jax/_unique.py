@@ -53,7 +53,9 @@ def unique(
         options = {"equal_nan": equal_nan, "size": size, "fill_value": fill_value}
         return jnp.unique(ar, *extras, axis, **options)  # type: ignore[arg-type]
 
-    *results, distinct = _unique(ar, fill_value, extras, bool(equal_nan), size)
+    *results, distinct = _unique(
+        ar, None if size is None else fill_value, extras, bool(equal_nan), size
+    )
     if size is None:
         count = int(concrete(distinct, "unique", "size"))
         for i in (0, 1, 3):
@@ -83,7 +85,7 @@ def _unique(
     equal_nan: bool,
     size: int | None,
 ) -> list[Any]:
-    """Without a `size`, leaves room for every element and does not pad."""
+    """Without a `size`, leaves room for every element and pads only the values."""
     capacity = ar.size if size is None else size
     wanted = (True, *extras, size is None or fill_value is not None)
     values, index, inverse, counts, distinct = _call(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from numr_jax._arguments import NATIVE_DTYPES, as_array
+from numr_jax._arguments import as_array
 from numr_jax._kernel import Core, Kernel, Results
 from numr_jax._nonzero import FillValue, nonzero
 
@@ -67,16 +67,12 @@ def _differentiate(
     return [result], [change]
 
 
-def _transpose(cotangent: jax.Array, condition: jax.Array, *_: Any, **__: Any) -> Results:
-    chosen = _is_nonzero(condition)
-    return None, jnp.where(chosen, cotangent, 0), jnp.where(chosen, 0, cotangent)
-
-
-def _is_nonzero(condition: jax.Array) -> jax.Array:
-    """As the kernel sees it. XLA's own comparison takes subnormal floats for zero."""
-    if not jnp.issubdtype(condition.dtype, jnp.floating) or condition.dtype not in NATIVE_DTYPES:
-        return condition != 0
-    return condition.view(f"u{condition.dtype.itemsize}") << 1 != 0
+def _transpose(cotangent: jax.Array, condition: jax.Array, *_: Any, **params: Any) -> Results:
+    zero = jnp.zeros((), cotangent.dtype)
+    (dx,), (dy,) = (
+        _kernel(condition, *pair, **params) for pair in [(cotangent, zero), (zero, cotangent)]
+    )
+    return None, dx, dy
 
 
 _kernel: Kernel = Kernel(

@@ -87,6 +87,26 @@ def stock_count_unique(ar):
     return jnp.count_nonzero(jnp.unique(ar, return_counts=True, size=ar.size)[1])
 
 
+def stock_conv(
+    x, w, bias=None, *, stride=1, padding="valid", dilation=1, groups=None, channels_last=False
+):
+    """For one batch axis. The groups follow from the shapes."""
+    rank = w.ndim - 2
+    space = "HW"[:rank]
+    numbers = (f"N{space}C", f"{space}IO", f"N{space}C") if channels_last else None
+    groups = x.shape[-1] // w.shape[-2] if channels_last else x.shape[1] // w.shape[1]
+    y = jax.lax.conv_general_dilated(
+        x, w, [stride] * rank, padding, None, [dilation] * rank, numbers, groups
+    )
+    return y if bias is None else y + (bias if channels_last else bias.reshape(-1, *[1] * rank))
+
+
+def small(*shape):
+    """Weights that keep the outputs of order one."""
+    return lambda rng: normal(*shape)(rng) / 4
+
+
+TRANSPOSED = {"window_strides": (1, 2), "padding": ((2, 1), (0, 1)), "lhs_dilation": (2, 3)}
 ALL_RESULTS = {"return_index": True, "return_inverse": True, "return_counts": True}
 
 OPS = [
@@ -161,6 +181,38 @@ OPS = [
     ),
     like(nx.where, jnp.where, "numr_where", arrays(coarse(3, 1), normal(5), normal(3, 5))),
     like(nx.where, jnp.where, "numr_where", arrays(integers(0, 2, 6), normal(2, 6), normal())),
+    like(
+        nx.conv1d,
+        stock_conv,
+        "numr_conv",
+        arrays(normal(2, 4, 11), small(6, 2, 3)),
+        padding=((2, 0),),
+        dilation=2,
+        groups=2,
+    ),
+    like(
+        nx.conv2d,
+        stock_conv,
+        "numr_conv",
+        arrays(normal(2, 3, 5, 6), small(4, 3, 3, 2), normal(4)),
+        stride=2,
+        padding="same",
+    ),
+    like(
+        nx.depthwise_conv2d,
+        stock_conv,
+        "numr_conv",
+        arrays(normal(1, 4, 5, 3), small(2, 3, 1, 6)),
+        channels_last=True,
+    ),
+    like(
+        nx.conv_general_dilated,
+        jax.lax.conv_general_dilated,
+        "numr_conv",
+        arrays(normal(2, 3, 3, 2), small(2, 2, 3, 4)),
+        dimension_numbers=("NCHW", "HWIO", "NHWC"),
+        **TRANSPOSED,
+    ),
 ]
 
 

@@ -51,6 +51,9 @@ CALLS = {
     "unravel to one axis": lambda m: m.unravel_index(A([5, -1]), 4),
     "unravel to no axes": lambda m: m.unravel_index(A([5]), ()),
     "an array as a shape": lambda m: m.unravel_index(A([5], np.uint8), A([2, 3])),
+    "NumPy extents": lambda m: [m.unravel_index(5, (np.int32(n), 3)) for n in (2, 0)],
+    "many axes": lambda m: (m.unravel_index(1, (1,) * 63 + (2,)), m.nonzero(np.ones((1,) * 62))),
+    "unique, weak": lambda m: m.unique(jnp.full(3, 2.0)),
     "unravel floats": lambda m: m.unravel_index(A([5.5]), (2, 3)),
     "an empty shape": lambda m: m.unravel_index(A([5, -1]), (2, 0)),
     "bincount": lambda m: [m.bincount(A([3, -2, 3]), minlength=n) for n in (-1, 0, 7)],
@@ -89,6 +92,20 @@ def test_fill_values():
         A([7, 8])
     )
     assert filled.tolist() == [[[0, 1], [7, 0]], [[0, 1], [8, 0]]]
+
+
+def test_under_debugging_options():
+    np.full(5000, np.nan, np.float32)  # freed at once, for the next result to find
+    with jax.debug_nans(True):
+        assert nx.unique(jnp.arange(5000.0) % 3).tolist() == [0, 1, 2]
+    with jax.disable_jit():
+        assert nx.unravel_index(3, (2, 3)) == (1, 0)
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax.grad(lambda x: nx.where(x > 1, x, 0).sum())(jnp.arange(3.0)).tolist() == [
+            0,
+            0,
+            1,
+        ]
 
 
 def test_where_selects_random_keys():

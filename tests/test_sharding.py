@@ -1,5 +1,7 @@
 """Four devices: automatic and explicit meshes, and shard_map."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import numr_jax as nx
 from tests.data import draw
-from tests.ops import assert_same, compiled_text, every_op, gradient_of, kernel_calls
+from tests.ops import OPS, assert_same, compiled_text, every_op, for_ops, gradient_of, kernel_calls
 from tests.test_batching import mapped_inputs, subsets
 
 P = jax.P
@@ -48,6 +50,48 @@ def test_sharded_batch(op, kind):
             ours = jax.shard_map(ours, mesh=mesh, in_specs=specs, out_specs=P("x"))
         inputs = mapped_inputs(op, in_axes, 8)
         check_never_gathered(op, ours, jax.vmap(op.stock, in_axes), inputs, mesh, specs)
+
+
+@every_op
+@pytest.mark.parametrize("size", [3, 10])
+def test_a_batch_that_the_devices_do_not_divide(op, size):
+    mesh = make_mesh(AxisType.Auto)
+    for in_axes in subsets(op):
+        specs = [P() if axis is None else P("x") for axis in in_axes]
+
+        def sliced(function, *inputs, in_axes=in_axes):
+            parts = [
+                x if axis is None else x[-size:] for x, axis in zip(inputs, in_axes, strict=True)
+            ]
+            return jax.vmap(function, in_axes)(*parts)
+
+        inputs = mapped_inputs(op, in_axes, 12)
+        ours, stock = partial(sliced, op.ours), partial(sliced, op.stock)
+        if op.differentiable:
+            ours, stock = (gradient_of(f, inputs) for f in (ours, stock))
+        assert_same(jax.jit(ours)(*place(inputs, mesh, specs)), stock(*inputs), 1e-4)
+
+
+@for_ops([op for op in OPS if len(op.make_inputs(0)) > 1])
+def test_only_the_last_argument_is_sharded(op):
+    batch = op.batch(8)
+    specs = [P()] * (len(batch) - 1) + [P("x")]
+    ours, sharded = jax.vmap(op.ours), place(batch, make_mesh(AxisType.Auto), specs)
+    assert "all-gather" not in compiled_text(ours, *sharded)
+    assert_same(jax.jit(ours)(*sharded), jax.vmap(op.stock)(*batch))
+
+
+def test_where_with_a_mask_per_row_on_an_explicit_mesh():
+    mesh = make_mesh(AxisType.Explicit, (2, 2))
+    mask, x = place([np.arange(4) % 2, np.ones((4, 4), "f4")], mesh, [P("x"), P("x", "y")])
+    with jax.set_mesh(mesh):
+        gradient = jax.grad(lambda x: jax.vmap(lambda m, row: nx.where(m, row, 0))(mask, x).sum())(
+            x
+        )
+        assert np.asarray(gradient)[:, 0].tolist() == [0, 1, 0, 1]
+        assert jax.vmap(lambda n: nx.unravel_index(3, (n + 1, 2))[0])(mask).tolist() == [0, 1, 0, 1]
+        with pytest.raises(ValueError, match="sharded in conflicting ways"):
+            nx.where(mask, x, 0)
 
 
 @every_op

@@ -14,6 +14,7 @@ struct DType {
   Kind kind;
   int bytes;
   uint64_t largest_number = 0;  // floats: every greater magnitude is a NaN
+  int mantissa_bits = 0;
 
   constexpr bool is_float() const { return kind == kFloat; }
   constexpr uint64_t sign_bit() const { return uint64_t{1} << (8 * bytes - 1); }
@@ -23,6 +24,11 @@ struct DType {
   constexpr uint64_t nonzero_bits() const { return all_bits() >> is_float(); }
   constexpr bool operator==(const DType&) const = default;
 };
+
+template <typename T>
+inline constexpr DType kFloatDType =
+    sizeof(T) == 4 ? DType{DType::kFloat, 4, 0x7f80'0000, 23}
+                   : DType{DType::kFloat, 8, 0x7ff0'0000'0000'0000, 52};
 
 template <typename T>
 using Signed = std::make_signed_t<T>;

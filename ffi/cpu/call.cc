@@ -31,17 +31,17 @@ DType Describe(ffi::DataType type) {
     case S64:
       return {DType::kSigned, bytes};
     case F8E4M3FN:
-      return {DType::kFloat, bytes, 0x7e};  // it has no infinity
+      return {DType::kFloat, bytes, 0x7e, 3};  // it has no infinity
     case F8E5M2:
-      return {DType::kFloat, bytes, 0x7c};
+      return {DType::kFloat, bytes, 0x7c, 2};
     case F16:
-      return {DType::kFloat, bytes, 0x7c00};
+      return {DType::kFloat, bytes, 0x7c00, 10};
     case BF16:
-      return {DType::kFloat, bytes, 0x7f80};
+      return {DType::kFloat, bytes, 0x7f80, 7};
     case F32:
-      return {DType::kFloat, bytes, 0x7f80'0000};
+      return kFloatDType<float>;
     case F64:
-      return {DType::kFloat, bytes, 0x7ff0'0000'0000'0000};
+      return kFloatDType<double>;
     default:
       throw std::invalid_argument("there is no kernel for this dtype");
   }
@@ -89,6 +89,13 @@ class XlaCall final : public Call, private Pool {
     return *value;
   }
 
+  Dims Attributes(std::string_view name) const override {
+    const auto values = attributes_.get<ffi::Span<const int64_t>>(name);
+    if (!values)
+      throw std::invalid_argument("no int64 array attribute `" + std::string(name) + "`");
+    return {values->begin(), values->size()};
+  }
+
   Workers workers() const override { return workers_; }
 
  private:
@@ -116,6 +123,12 @@ AxisShape Array::Rows(int64_t trailing) const {
   Require(trailing >= 0 && trailing < std::ssize(dims), "an array has too few axes");
   const size_t axis = dims.size() - 1 - trailing;
   return {Product(dims.first(axis)), dims[axis], Product(dims.last(trailing))};
+}
+
+Array Call::OnlyResult() const {
+  const auto result = Result(0);
+  Require(result.has_value(), "no result is wanted");
+  return *result;
 }
 
 Dims Batched::batch() const {

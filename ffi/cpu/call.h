@@ -49,8 +49,10 @@ class Call {
   // Nothing if the caller does not want that result.
   virtual std::optional<Array> Result(int position) const = 0;
   virtual int64_t Attribute(std::string_view name) const = 0;
+  virtual Dims Attributes(std::string_view name) const = 0;
   virtual Workers workers() const = 0;
 
+  Array OnlyResult() const;
   // Checks that the operands' batch axes broadcast to the result's.
   Broadcast BatchOf(Batched result, std::initializer_list<Batched> operands) const;
 

@@ -10,6 +10,8 @@
 #define NUMR_INLINE [[gnu::always_inline]] inline
 #define NUMR_INLINE_LAMBDA __attribute__((always_inline))
 
+#include <cstdlib>                                                    //TUNE
+#define TUNE(i, d) (getenv("T" #i) ? atol(getenv("T" #i)) : long(d))  // TUNE
 namespace numr {
 
 #if defined(__AVX512F__)
@@ -57,13 +59,13 @@ NUMR_INLINE void Store(LaneOf<V>* to, V v) {
 
 template <typename T>
 NUMR_INLINE Vec<T> Splat(T value) {
-  return Vec<T>{} + value;
+  return value - Vec<T>{};  // unlike adding zero, this changes no float
 }
 
 template <typename T>
 NUMR_INLINE Vec<T> Iota() {
   return []<int... I>(std::integer_sequence<int, I...>) {
-    return Vec<T>{I...};
+    return Vec<T>{T(I)...};
   }(std::make_integer_sequence<int, kLanes<T>>{});
 }
 

@@ -1,6 +1,8 @@
 // Transposition, in registers and in memory.
 #pragma once
 
+#include <algorithm>
+
 #include "common/dtype.h"
 #include "cpu/simd_intrinsics.h"
 
@@ -48,11 +50,47 @@ NUMR_INLINE void StoreStrip(const Vec<T>* columns, T* rows, int64_t stride) {
                         NUMR_INLINE_LAMBDA { StorePiece<r / kN>(rows + r * stride, v[r % kN]); });
 }
 
+// to[c * to_stride + r] = from[r * from_stride + c], for a matrix that is in the cache or is
+// narrow. Strips at the edges step back to fit, and so write some elements twice.
+template <typename T>
+NUMR_INLINE void Transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to,
+                           int64_t to_stride) {
+  constexpr int kLong = kLanes<T>, kShort = kStripColumns<T>;
+  Vec<T> strip[kShort];
+  if (rows >= kLong && columns >= kShort && (rows <= columns || columns < kLong)) {
+    for (int64_t row = 0; row < rows; row += kLong) {
+      for (int64_t column = 0; column < columns; column += kShort) {
+        const int64_t r = std::min(row, rows - kLong), c = std::min(column, columns - kShort);
+        LoadStrip(from + r * from_stride + c, from_stride, strip);
+        Unroll<kShort>([&](auto i)
+                           NUMR_INLINE_LAMBDA { Store(to + (c + i) * to_stride + r, strip[i]); });
+      }
+    }
+  } else if (rows >= kShort && columns >= kLong) {
+    for (int64_t column = 0; column < columns; column += kLong) {
+      for (int64_t row = 0; row < rows; row += kShort) {
+        const int64_t r = std::min(row, rows - kShort), c = std::min(column, columns - kLong);
+        Unroll<kShort>(
+            [&](auto i) NUMR_INLINE_LAMBDA { strip[i] = Load(from + (r + i) * from_stride + c); });
+        StoreStrip(strip, to + c * to_stride + r, to_stride);
+      }
+    }
+  } else if (rows < columns) {
+    for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t c = 0; c < columns; ++c) to[c * to_stride + r] = from[r * from_stride + c];
+    }
+  } else {
+    for (int64_t c = 0; c < columns; ++c) {
+      for (int64_t r = 0; r < rows; ++r) to[c * to_stride + r] = from[r * from_stride + c];
+    }
+  }
+}
+
 // to[r * to_stride + c] = from[r * from_stride + c]
 void CopyMatrix(Input from, int64_t from_stride, int64_t rows, int64_t columns, Output to,
                 int64_t to_stride);
 
-// to[c * to_stride + r] = from[r * from_stride + c]
+// Transpose for any size and element width.
 void TransposeMatrix(Input from, int64_t from_stride, int64_t rows, int64_t columns, Output to,
                      int64_t to_stride);
 

@@ -9,12 +9,6 @@
 namespace numr {
 namespace {
 
-Array OnlyResult(const Call& call) {
-  const auto result = call.Result(0);
-  Require(result.has_value(), "no result is wanted");
-  return *result;
-}
-
 void RequireIndices(const Array& array, int64_t greatest) {
   Require(array.holds_indices() && uint64_t(greatest) <= array.dtype.largest_integer(),
           "a result's dtype cannot hold the indices");
@@ -22,7 +16,7 @@ void RequireIndices(const Array& array, int64_t greatest) {
 
 // (table, queries[, sorter]) -> positions
 void HandleSearchSorted(const Call& call) {
-  const Array table = call.Operand(0), queries = call.Operand(1), positions = OnlyResult(call);
+  const Array table = call.Operand(0), queries = call.Operand(1), positions = call.OnlyResult();
   const int64_t length = table.Rows().length;
   SearchProblem problem{
       table.dtype, call.Attribute("right") != 0, table.elements(), queries.elements(), {}, length,
@@ -117,7 +111,7 @@ void HandleNonzero(const Call& call) {
 
 // input -> counts, along the axis that `trailing` others follow
 void HandleCountNonzero(const Call& call) {
-  const Array input = call.Operand(0), counts = OnlyResult(call);
+  const Array input = call.Operand(0), counts = call.OnlyResult();
   const int64_t trailing = call.Attribute("trailing");
   const AxisShape shape = input.Rows(trailing);
   Require(counts.Rows(trailing) == shape.WithLength(1), "the counts do not match the input");
@@ -136,7 +130,7 @@ void HandleUnravelIndex(const Call& call) {
 
 // (ids[, weights]) -> totals
 void HandleBincount(const Call& call) {
-  const Array ids = call.Operand(0), totals = OnlyResult(call);
+  const Array ids = call.Operand(0), totals = call.OnlyResult();
   const bool weighted = call.operand_count() > 1;
   const Array weights = weighted ? call.Operand(1) : ids;
   const int64_t length = ids.Rows().length, bins = totals.Rows().length;
@@ -154,7 +148,7 @@ void HandleBincount(const Call& call) {
 // (condition, x, y) -> selection
 void HandleWhere(const Call& call) {
   const Array condition = call.Operand(0), x = call.Operand(1), y = call.Operand(2);
-  const Array out = OnlyResult(call);
+  const Array out = call.OnlyResult();
   Require(x.dtype == out.dtype && y.dtype == out.dtype, "x, y and the result differ in dtype");
   Where(condition.dtype, condition.elements(), x.elements(), y.elements(), out.elements(),
         call.BatchOf({out, 0}, {{condition, 0}, {x, 0}, {y, 0}}), call.workers());

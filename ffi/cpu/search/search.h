@@ -28,7 +28,7 @@ void SearchSorted(const SearchProblem& problem, const Broadcast& batch, Workers 
 struct UniqueProblem {
   DType dtype;
   bool equal_nan;
-  bool pad;  // otherwise the entries past the number of distinct values are left as they are
+  bool pad;  // otherwise only the values are padded, which JAX may check for NaNs
   int64_t rows, length, size;
   Input input;
   Output values, first_indices, inverse, counts, distinct;

@@ -1,12 +1,11 @@
 // Queries go in blocks, by one of three methods:
 //
-//   compare all   A tiny table: each entry against vectors of queries.
-//   directory     Many queries: the leading bits of a query select a cell, whose first entry a
-//                 directory gives. One vector comparison from there usually finds the answer, so a
-//                 query costs two cache misses, not log n. Sorted queries make both sequential.
-//   bisection     Few queries, and those that fell in a crowded cell: a whole block descends in
-//   step
-//                 without branches, so that its cache misses overlap. The table is read in place.
+// - Compare all, for a tiny table: each entry against vectors of queries.
+// - A directory, for many queries: the leading bits of a query select a cell, whose first entry the
+//   directory gives. One vector comparison from there usually finds the answer, so a query costs
+//   two cache misses, not log n. Sorted queries make both sequential.
+// - Bisection, for few queries and those that fell in a crowded cell: a whole block descends in
+//   step without branches, so that its cache misses overlap. The table is read in place.
 #include "cpu/search/table_search.h"
 
 #include <algorithm>

@@ -48,8 +48,9 @@ class RowUniquer {
     if (inverse || (first_indices && size > 0)) {
       Locate(std::min(distinct, limit_), inverse, first_indices, listed);
     }
-    if (!problem.pad || listed == size) return;
+    if (listed == size) return;
     if (values) ParallelFill(values + listed, size - listed, values[0], workers);
+    if (!problem.pad) return;
     if (first_indices)
       ParallelFill(first_indices + listed, size - listed, first_indices[0], workers);
     if (counts_) ParallelFill(counts_ + listed, size - listed, Index{}, workers);

@@ -44,7 +44,9 @@ void CountingSorter::WriteIndices(WordSource<int32_t> source, Output indices, in
                                   Workers workers) {
   const Chunks chunks = histogram_.chunks();
   const int64_t cells = histogram_.cells(), stride = RoundUp(cells, kCacheLineBytes);
-  const auto write = [&]<typename Index>(Index* out) {
+  VisitIndex(indices.bytes, [&]<typename SignedIndex>() {
+    using Index = Unsigned<SignedIndex>;
+    Index* const out = indices.as<Index>();
     Index* const all_cursors = cursors_.Reserve(chunks.count * stride, sizeof(Index)).as<Index>();
     std::copy_n(histogram_.starts(), cells, all_cursors);
     for (int64_t chunk = 1; chunk < chunks.count; ++chunk) {
@@ -63,8 +65,7 @@ void CountingSorter::WriteIndices(WordSource<int32_t> source, Output indices, in
             });
       });
     });
-  };
-  indices.bytes == 4 ? write(indices.as<uint32_t>()) : write(indices.as<uint64_t>());
+  });
 }
 
 }  // namespace numr

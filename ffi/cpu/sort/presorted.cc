@@ -49,13 +49,14 @@ bool SortAs(const SortProblem& problem, Workers workers) {
       forward ? std::copy(row + begin, row + end, values + begin)
               : std::reverse_copy(row + length - end, row + length - begin, values + begin);
     }
-    const auto count = [&]<typename Index>(Index* indices) {
-      Index index = forward ? begin : length - 1 - begin;
+    if (!problem.indices) return;
+    VisitIndex(problem.indices.bytes, [&]<typename SignedIndex>() {
+      using Index = Unsigned<SignedIndex>;
+      Index index = forward ? begin : length - 1 - begin, *const indices =
+                                                              problem.indices.as<Index>();
       const Index step = forward ? 1 : -1;
       for (Index* at = indices + begin; at < indices + end; index += step) *at++ = index;
-    };
-    if (problem.indices.bytes == 4) count(problem.indices.as<uint32_t>());
-    if (problem.indices.bytes == 8) count(problem.indices.as<uint64_t>());
+    });
   });
   return true;
 }

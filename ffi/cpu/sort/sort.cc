@@ -1,12 +1,12 @@
 // Chooses how to sort, and connects that algorithm to the input and outputs:
 //
-//   tiny problems       rank_sort      counting each element's rank
-//   short rows          lane_sort      a network, one row per SIMD lane
-//   rows in order       presorted      a copy
-//   few possible keys   counting_sort  a histogram
-//   few distinct values hash_sort      a hash table of counts
-//   other rows          bucket_sort    distribution into buckets across threads, and then
-//                       cell_sort      distribution within the cache
+//   tiny problems         rank_sort       counting each element's rank
+//   short rows            lane_sort       a network, one row per SIMD lane
+//   rows in order         presorted       a copy
+//   few possible keys     counting_sort   a histogram
+//   few distinct values   hash_sort       a hash table of counts
+//   other rows            bucket_sort     distribution into buckets across threads, and then
+//                         cell_sort       distribution within the cache
 //
 // A leading axis is cut into tiles of columns that fit the cache. The lane sorter takes these as
 // they are; for the others each tile is transposed.
@@ -67,12 +67,12 @@ void Emit(const SortProblem& problem, const KeyCodec& codec, Packing packing, Ax
                       problem.values.as<Bits>() + offset);
     });
   }
-  const auto write_tags = [&](auto* indices) {
+  if (!problem.indices) return;
+  VisitIndex(problem.indices.bytes, [&]<typename Index>() {
+    Index* const indices = problem.indices.as<Index>() + offset;
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) indices[i] = tag_of(words[i]);
-  };
-  if (problem.indices.bytes == 4) write_tags(problem.indices.as<int32_t>() + offset);
-  if (problem.indices.bytes == 8) write_tags(problem.indices.as<int64_t>() + offset);
+  });
 }
 
 // One thread's algorithms for one word type, with the memory that they reuse from row to row.

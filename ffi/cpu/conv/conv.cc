@@ -1,0 +1,97 @@
+// Reduces every pass to plain convolutions, and chooses an algorithm for each. The input gradient
+// is a forward pass with the roles exchanged, and input dilation splits into phases that have none.
+#include "cpu/conv/conv.h"
+
+#include "cpu/conv/passes.h"
+#include "cpu/simd.h"
+
+namespace numr {
+namespace {
+
+// Makes rows as long as possible, since vectors of pixels and copies run along them.
+ConvProblem WithLongRows(ConvProblem p) {
+  ConvGeometry& g = p.geometry;
+  const auto pointwise = [](const SpatialAxis& a) {
+    return a.taps == 1 && a.stride == 1 && a.padding == 0 && a.input == a.output;
+  };
+  const auto adjoining = [&](const View& view) {
+    return view.strides[kRow] == g.columns.input * view.strides[kColumn];
+  };
+  if (pointwise(g.rows) && pointwise(g.columns) && adjoining(p.x) && adjoining(p.y)) {
+    g.columns.input = g.columns.output *= g.rows.output;
+    g.rows.input = g.rows.output = 1;
+  } else if (g.columns.output == 1 && g.columns.input == 1) {
+    std::swap(g.rows, g.columns);
+    for (View* view : {&p.x, &p.w, &p.y}) std::swap(view->strides[kRow], view->strides[kColumn]);
+  }
+  return p;
+}
+
+// Calls visit.operator()<T>(phase) for each phase, with T the type of the arithmetic.
+template <typename Visit>
+void ForEachPhase(const ConvProblem& problem, Visit visit) {
+  const ConvGeometry& g = problem.geometry;
+  if (Volume(g.output()) == 0) return;
+  const int64_t row_phases = Phase::Count(g.rows), column_phases = Phase::Count(g.columns);
+  for (int64_t i = 0; i < std::min(row_phases, g.rows.output); ++i) {
+    for (int64_t j = 0; j < std::min(column_phases, g.columns.output); ++j) {
+      const Phase rows(g.rows, i), columns(g.columns, j);
+      ConvProblem phase = problem;
+      phase.geometry.rows = rows.axis, phase.geometry.columns = columns.axis;
+      phase.w = problem.w.Every(kRow, rows.first_weight, rows.weight_step)
+                    .Every(kColumn, columns.first_weight, columns.weight_step);
+      phase.y = problem.y.Every(kRow, i, row_phases).Every(kColumn, j, column_phases);
+      problem.y.dtype.bytes == 8 ? visit.template operator()<double>(WithLongRows(phase))
+                                 : visit.template operator()<float>(WithLongRows(phase));
+    }
+  }
+}
+
+bool HasTerms(const ConvGeometry& g) { return Volume(g.weights()) != 0 && Volume(g.input()) != 0; }
+
+}  // namespace
+
+void ConvForward(const ConvProblem& problem, Workers workers) {
+  ForEachPhase(problem, [&]<typename T>(const ConvProblem& phase) {
+    const ConvGeometry& g = phase.geometry;
+    const Workers team = workers.For(ConvCycles(g));
+    if (!HasTerms(g)) {
+      const View bias{const_cast<std::byte*>(phase.bias), kFloatDType<T>, {0, g.out_channels, 1}};
+      phase.bias ? Copy(bias, phase.y, g.output()) : FillWithZeros(phase.y, g.output());
+    } else if (!SuitsWinograd(phase, kLanes<T>) || !WinogradForward<T>(phase, team)) {
+      DirectForward<T>(phase, ChooseLanes(phase, kLanes<T>, false), team);
+    }
+  });
+}
+
+void ConvInputGradient(const ConvProblem& problem, Workers workers) {
+  const ConvGeometry& g = problem.geometry;
+  View w = problem.w;
+  std::swap(w.strides[kFilter], w.strides[kChannel]);
+  ConvForward({{g.images, g.groups, g.out_channels, g.in_channels, g.rows.Transposed(),
+                g.columns.Transposed()},
+               problem.y,
+               w,
+               problem.x,
+               nullptr,
+               problem.allow_winograd},
+              workers);
+}
+
+void ConvWeightGradient(const ConvProblem& problem, Workers workers) {
+  const ConvGeometry& g = problem.geometry;
+  // Otherwise the one phase writes every weight.
+  if (!HasTerms(g) || Volume(g.output()) == 0 ||
+      g.rows.input_dilation * g.columns.input_dilation > 1) {
+    FillWithZeros(problem.w, g.weights());
+  }
+  ForEachPhase(problem, [&]<typename T>(const ConvProblem& phase) {
+    const Workers team = workers.For(ConvCycles(phase.geometry));
+    if (HasTerms(phase.geometry) &&
+        (!SuitsWinograd(phase, kLanes<T>) || !WinogradWeightGradient<T>(phase, team))) {
+      DirectWeightGradient<T>(phase, ChooseLanes(phase, kLanes<T>, true), team);
+    }
+  });
+}
+
+}  // namespace numr

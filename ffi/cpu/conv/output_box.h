@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+
+#include "cpu/conv/window.h"
+#include "cpu/simd.h"
+
+namespace numr {
+
+// Where a kernel writes one box of the output: in place if it can, and otherwise in scratch memory,
+// from which Finish copies and rounds. There, `lane_axis` has room for a whole number of vectors.
+template <typename T>
+class OutputBox {
+ public:
+  OutputBox(const View& output, Extents largest, int lane_axis, bool whole_vectors)
+      : output_(output),
+        direct_(whole_vectors && output.dtype == kFloatDType<T> && output.strides[lane_axis] == 1) {
+    if (direct_) return;
+    largest[lane_axis] = RoundUp(largest[lane_axis], kLanes<T>);
+    const Extents strides = ScratchStrides<T>(largest, lane_axis == kColumn);
+    staging_ = View::Of(storage_.Reserve(largest[kImage] * strides[kImage]), strides);
+  }
+
+  const Extents& strides() const { return (direct_ ? output_ : staging_).strides; }
+  T* Start(const Box& box) const {
+    return (direct_ ? output_.At(box.begin) : staging_).template as<T>();
+  }
+  void Finish(const Box& box) const {
+    if (!direct_) Copy(staging_, output_.At(box.begin), box.size);
+  }
+
+ private:
+  View output_, staging_{};
+  bool direct_;
+  Scratch<T> storage_;
+};
+
+// Where vector i of a run of `count` elements starts. The last steps back to fit, if it can.
+template <typename T>
+int64_t VectorStart(int64_t i, int64_t count) {
+  return std::min(i * kLanes<T>, std::max<int64_t>(count - kLanes<T>, 0));
+}
+
+// Runs Kernel(arguments...).Run(box) on all boxes, with one Kernel per worker.
+template <typename Kernel, typename... Arguments>
+void ForEachBox(const Boxes& boxes, Workers workers, const Arguments&... arguments) {
+  std::vector<std::optional<Kernel>> kernels(workers.count());
+  const Chunks tasks{boxes.count(), std::min(boxes.count(), 4 * workers.Tasks(boxes.count()))};
+  ParallelFor(workers, tasks.count, [&](int64_t task, int worker) {
+    std::optional<Kernel>& kernel = kernels[worker];
+    if (!kernel) kernel.emplace(arguments...);
+    for (int64_t i = tasks.Begin(task); i < tasks.Begin(task + 1); ++i) kernel->Run(boxes[i]);
+  });
+}
+
+}  // namespace numr

@@ -1,0 +1,21 @@
+// The algorithms that conv.cc chooses among. None of them sees input dilation or an empty output.
+#pragma once
+
+#include "cpu/conv/conv.h"
+#include "cpu/conv/plan.h"
+
+namespace numr {
+
+template <typename T>
+void DirectForward(const ConvProblem& problem, Lanes lanes, Workers workers);
+template <typename T>
+void DirectWeightGradient(const ConvProblem& problem, Lanes lanes, Workers workers);
+
+// For 3x3 windows without stride or dilation. They return false if a result is not finite: the
+// transforms spread such values over whole tiles, so the direct algorithm must then run instead.
+template <typename T>
+bool WinogradForward(const ConvProblem& problem, Workers workers);
+template <typename T>
+bool WinogradWeightGradient(const ConvProblem& problem, Workers workers);
+
+}  // namespace numr

@@ -1,0 +1,110 @@
+#include "cpu/conv/plan.h"
+
+#include <algorithm>
+
+namespace numr {
+
+bool IsPlanar(const View& view, const Extents& extents) {
+  const int axis = extents[kChannel] > 1 ? kChannel : kGroup;
+  return extents[axis] == 1 || view.strides[axis] > view.strides[kColumn];
+}
+
+Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gradient) {
+  // In cycles per element, and per multiply-add of vectors.
+  constexpr double kCopy = 0.2, kTranspose = 0.55, kScalarCopy = 1.2, kMultiplyAdd = 0.5;
+  const ConvGeometry& g = problem.geometry;
+  const bool x_planar = IsPlanar(problem.x, g.input()), y_planar = IsPlanar(problem.y, g.output());
+  const double inputs = Volume(g.input()), outputs = Volume(g.output());
+  const double terms = g.in_channels * g.taps();
+  // `slowdown` is for tiles that wait for their loads; each tile's set-up costs a few terms more.
+  const auto arithmetic = [&](int64_t across_lanes, double slowdown) {
+    return outputs / across_lanes * CeilDiv(across_lanes, lane_count) * (terms * slowdown + 4) *
+           kMultiplyAdd;
+  };
+  const auto moving = [&](bool planar, bool x_scattered, bool y_scattered) {
+    return inputs * (x_scattered          ? kScalarCopy
+                     : x_planar == planar ? kCopy
+                                          : kTranspose) +
+           outputs * (y_scattered          ? kScalarCopy
+                      : y_planar == planar ? 0
+                                           : kTranspose);
+  };
+  const bool spaced_columns = y_planar && problem.y.strides[kColumn] > 1;
+
+  const double by_channels = arithmetic(g.out_channels, g.out_channels > lane_count ? 1 : 1.15) +
+                             moving(false, false, spaced_columns || g.out_channels < 4) +
+                             Volume(g.weights()) * kTranspose;
+  const double by_groups =
+      arithmetic(g.groups, 1.15) + (g.out_channels - 1) * inputs * kCopy +
+      moving(false, false, spaced_columns || (!y_planar && g.out_channels > 1));
+  // Pixel vectors are mostly unaligned, which matters where each load serves few multiply-adds.
+  const int64_t reuse = for_weight_gradient ? 1 : g.out_channels;
+  const double by_pixels = arithmetic(g.columns.output, reuse == 1  ? 1.7
+                                                        : reuse < 4 ? 1.25
+                                                                    : 1.03) +
+                           moving(true, g.columns.stride > (x_planar ? 2 : 1), spaced_columns) +
+                           g.images * g.groups * (for_weight_gradient ? 400 : 150);
+  if (g.in_channels == 1 && by_groups < std::min(by_channels, by_pixels)) return Lanes::kGroups;
+  return by_channels < by_pixels ? Lanes::kChannels : Lanes::kPixels;
+}
+
+bool SuitsWinograd(const ConvProblem& problem, int lane_count) {
+  // With fewer channels the transforms cost more than they save, and stencils would not be exact.
+  constexpr int64_t kLeastChannels = 16;
+  const ConvGeometry& g = problem.geometry;
+  const auto fits = [](const SpatialAxis& axis) {
+    return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1;
+  };
+  if (!problem.allow_winograd || !fits(g.rows) || !fits(g.columns) ||
+      std::min(g.in_channels, g.out_channels) < std::max<int64_t>(kLeastChannels, lane_count)) {
+    return false;
+  }
+  // Multiply-adds per pair of channels. The constants are the transforms' costs in the same unit.
+  const double tiles = g.images * CeilDiv(g.rows.output, 4) * CeilDiv(g.columns.output, 4);
+  const double transformed = tiles * (36 + 300.0 / g.in_channels + 300.0 / g.out_channels) + 350;
+  return transformed < 9.0 * Pixels(g.output());
+}
+
+Extents Boxes::largest() const {
+  Extents size = (*this)[0].size;
+  const Extents last = (*this)[count() - 1].size;
+  for (int axis = 0; axis < kConvAxes; ++axis) size[axis] = std::max(size[axis], last[axis]);
+  return size;
+}
+
+Box Boxes::operator[](int64_t index) const {
+  Box box{{}, whole_};
+  for (int axis = kConvAxes; axis-- > 0;) {
+    if (counts_[axis] == 1) continue;
+    const Chunks chunks{Units(axis), counts_[axis]};
+    const int64_t i = index % counts_[axis];
+    index /= counts_[axis];
+    box.begin[axis] = chunks.Begin(i) * units_[axis];
+    box.size[axis] =
+        i + 1 == chunks.count ? whole_[axis] - box.begin[axis] : chunks.Size(i) * units_[axis];
+  }
+  return box;
+}
+
+bool Boxes::Split(int axis, int64_t least) {
+  const int64_t most = std::min(Units(axis), whole_[axis] / least);
+  if (counts_[axis] >= most) return false;
+  counts_[axis] = std::min(2 * counts_[axis], most);
+  return true;
+}
+
+bool Boxes::SplitPixels(const ConvGeometry& geometry, int64_t least_pixels, int64_t least_columns) {
+  const Extents size = largest();
+  if (Pixels(size) < 2 * least_pixels) return false;
+  if (Split(kImage)) return true;
+  // Long rows are read fastest, so they are cut only once the overlap between bands gets large.
+  const auto overlap = [&](int axis) {
+    const SpatialAxis& along = geometry.along(axis);
+    return std::max<double>(along.reach() + 1 - along.stride, 0) / (size[axis] * along.stride);
+  };
+  const bool columns_first = overlap(kRow) > std::max(4 * overlap(kColumn), 0.2);
+  return (columns_first && Split(kColumn, least_columns)) || Split(kRow) ||
+         Split(kColumn, least_columns);
+}
+
+}  // namespace numr

@@ -1,0 +1,56 @@
+// How a convolution is laid on vectors, and cut into boxes that fit the cache.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/conv/conv.h"
+
+namespace numr {
+
+// What the lanes of a vector hold.
+enum class Lanes {
+  kChannels,  // output channels of one group: dense convolution
+  kGroups,    // groups of one input channel each: depthwise convolution
+  kPixels,    // neighbours in a row: channels first, or few channels
+};
+
+// The one with the lowest estimated cost, counting idle lanes and changes of layout.
+Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gradient);
+
+bool SuitsWinograd(const ConvProblem& problem, int lane_count);
+
+// Whether an array's columns, rather than its channels, are closest together.
+bool IsPlanar(const View& view, const Extents& extents);
+
+struct Box {
+  Extents begin, size;
+};
+
+// An array cut into boxes of nearly equal size, numbered in row-major order.
+class Boxes {
+ public:
+  explicit Boxes(const Extents& whole) : whole_(whole) { counts_.fill(1); }
+
+  int64_t count() const { return Volume(counts_); }
+  Extents largest() const;
+  Box operator[](int64_t index) const;
+
+  // Boxes along `axis` will be whole multiples of `unit`, but for the last, which takes the rest.
+  void SetUnit(int axis, int64_t unit) { units_[axis] = unit; }
+
+  // Makes the boxes smaller along one axis, unless that would take them below `least`.
+  bool Split(int axis, int64_t least = 1);
+
+  // Splits images and then the longer way across the plane, given how far the windows overlap.
+  bool SplitPixels(const ConvGeometry& geometry, int64_t least_pixels, int64_t least_columns);
+
+ private:
+  int64_t Units(int axis) const { return std::max<int64_t>(whole_[axis] / units_[axis], 1); }
+
+  Extents whole_, counts_;
+  Extents units_ = {1, 1, 1, 1, 1};
+};
+
+inline int64_t Pixels(const Extents& size) { return size[kImage] * size[kRow] * size[kColumn]; }
+
+}  // namespace numr

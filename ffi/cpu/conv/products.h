@@ -1,0 +1,48 @@
+// The one micro-kernel of all convolutions: a matrix product whose operands are addressed through
+// tables of offsets. The tables decide which of pixels, channels and taps play which part.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace numr {
+
+using Offsets = std::vector<int64_t>;
+
+struct Step {
+  int64_t a, b;
+};
+
+// For each row r and each vector v, this computes the vector
+//
+//   c[c_rows[r] + c_vectors[v]] = start + sum over steps s of A * b[b_vectors[v] + s.b]
+//
+// where A is the scalar a[a_rows[r] + s.a] or, given `a_vectors`, the vector at that place plus
+// a_vectors[v]. Unless it accumulates, vectors of c may overlap where their values agree.
+template <typename T>
+struct Products {
+  enum Start { kZero, kAccumulate, kBiasPerRow, kBiasPerVector };
+
+  const T* a;
+  const T* b;
+  T* c;
+  std::span<const Step> steps;
+  int64_t rows, vectors;
+  const int64_t *a_rows, *c_rows;
+  const int64_t *b_vectors, *c_vectors;
+  const int64_t* a_vectors = nullptr;
+  Start start = kZero;
+  const T* bias = nullptr;  // read at r, or at c_vectors[v]
+
+  void Run() const;
+};
+
+// first, first + step, and so on.
+inline Offsets Progression(int64_t count, int64_t step, int64_t first = 0) {
+  Offsets offsets(count);
+  for (int64_t& offset : offsets) offset = first, first += step;
+  return offsets;
+}
+
+}  // namespace numr

@@ -1,0 +1,180 @@
+// The direct weight gradient: the forward product with pixels as its steps.
+//
+//   lanes      rows             vectors           steps
+//   channels   channels, taps   output channels   pixels
+//   groups     taps             groups            pixels
+//   pixels     channels, taps   output channels   runs of pixels, whose lanes are added at the end
+#include "cpu/conv/gradient_sum.h"
+#include "cpu/conv/passes.h"
+#include "cpu/conv/window.h"
+#include "cpu/simd.h"
+
+namespace numr {
+namespace {
+
+// A block's sums, and a box's two windows, share the L2 cache.
+constexpr int64_t kBlockBytes = 192 << 10;
+constexpr int64_t kBoxBytes = 192 << 10;
+constexpr int64_t kLeastPixels = 64;  // to pay for updating the sums
+// Each row of sums passes over the box's gradient again, so a vector's share should stay in L1.
+constexpr int64_t kMostSteps = 256;
+
+template <typename T>
+class BlockKernel {
+ public:
+  BlockKernel(const ConvProblem& problem, const Extents& block, const Extents& box, Lanes lanes)
+      : geometry_(problem.geometry),
+        lanes_(lanes),
+        x_(geometry_, problem.x, ChannelsOf({{}, block}, kChannel, {{}, box}).size,
+           lanes == Lanes::kPixels, false),
+        dy_(ReadingOutput(geometry_), problem.y, ChannelsOf({{}, block}, kFilter, {{}, box}).size,
+            lanes == Lanes::kPixels, false) {
+    // The lanes' axis is innermost; with pixels in the lanes, each sum is a whole vector.
+    const bool by_groups = lanes == Lanes::kGroups;
+    const int inner = by_groups ? kGroup : kFilter, outer = by_groups ? kFilter : kGroup;
+    strides_[inner] = lanes == Lanes::kPixels ? kLanes<T> : 1;
+    strides_[kChannel] = RoundUp(block[inner] * strides_[inner], kLanes<T>);
+    strides_[kColumn] = block[kChannel] * strides_[kChannel];
+    strides_[kRow] = block[kColumn] * strides_[kColumn];
+    strides_[outer] = block[kRow] * strides_[kRow];
+    size_ = block[outer] * strides_[outer];
+    const int64_t vectors = strides_[kChannel] / kLanes<T>;
+    c_vectors_ = Progression(vectors, kLanes<T>);
+    b_vectors_ = lanes == Lanes::kPixels ? Progression(vectors, dy_.step(kChannel)) : c_vectors_;
+    a_vectors_ = lanes == Lanes::kPixels ? Offsets(vectors) : c_vectors_;
+  }
+
+  int64_t size() const { return size_; }
+
+  void Add(const Box& block, const Box& box, T* sums) {
+    if (block.size[kChannel] != listed_channels_) ListRows(block.size[kChannel]);
+    if (box.size != listed_box_) ListSteps(box.size);
+    const T* const x = x_.Load(ChannelsOf(block, kChannel, box));
+    const T* const dy = dy_.Load(ChannelsOf(block, kFilter, box));
+    const bool by_groups = lanes_ == Lanes::kGroups;
+    const int64_t count = block.size[by_groups ? kGroup : kFilter];
+    for (int64_t group = 0; group < (by_groups ? 1 : block.size[kGroup]); ++group) {
+      const Products<T> products{x + group * x_.step(kGroup),
+                                 dy + group * dy_.step(kGroup),
+                                 sums + group * strides_[kGroup],
+                                 steps_,
+                                 std::ssize(a_rows_),
+                                 lanes_ == Lanes::kPixels ? count : CeilDiv(count, kLanes<T>),
+                                 a_rows_.data(),
+                                 c_rows_.data(),
+                                 b_vectors_.data(),
+                                 c_vectors_.data(),
+                                 lanes_ == Lanes::kChannels ? nullptr : a_vectors_.data(),
+                                 Products<T>::kAccumulate};
+      products.Run();
+      if (!row_ends_.empty()) AddRowEnds(products, box.size[kColumn] % kLanes<T>);
+    }
+  }
+
+  View Finish(const Box&, T* sums) const {
+    for (int64_t i = 0; lanes_ == Lanes::kPixels && i < size_; i += kLanes<T>) {
+      sums[i] = Reduce(Load(sums + i), std::plus<>());
+    }
+    return View::Of(sums, strides_);
+  }
+
+ private:
+  void ListRows(int64_t channels) {
+    listed_channels_ = channels;
+    a_rows_.clear(), c_rows_.clear();
+    for (int64_t row = 0; row < geometry_.rows.taps; ++row) {
+      for (int64_t column = 0; column < geometry_.columns.taps; ++column) {
+        for (int64_t channel = 0; channel < channels; ++channel) {
+          a_rows_.push_back(x_.Tap(row, column) + channel * x_.step(kChannel));
+          c_rows_.push_back(row * strides_[kRow] + column * strides_[kColumn] +
+                            channel * strides_[kChannel]);
+        }
+      }
+    }
+  }
+
+  void ListSteps(const Extents& size) {
+    listed_box_ = size;
+    steps_.clear(), row_ends_.clear();
+    const int64_t width = lanes_ == Lanes::kPixels ? kLanes<T> : 1;
+    const View x{nullptr, {}, x_.steps()}, dy{nullptr, {}, dy_.steps()};
+    for (Extents at{}; at[kImage] < size[kImage]; ++at[kImage]) {
+      for (at[kRow] = 0; at[kRow] < size[kRow]; ++at[kRow]) {
+        for (at[kColumn] = 0; at[kColumn] < size[kColumn]; at[kColumn] += width) {
+          (at[kColumn] + width <= size[kColumn] ? steps_ : row_ends_)
+              .push_back({x.Offset(at), dy.Offset(at)});
+        }
+      }
+    }
+  }
+
+  // The last pixels of each row, which do not fill a vector. The junk past them stays in its own
+  // lanes, which are dropped: multiplying it by zero would not remove a NaN.
+  void AddRowEnds(const Products<T>& p, int64_t pixels) const {
+    const auto present = Iota<T>() < T(pixels);
+    for (int64_t row = 0; row < p.rows; ++row) {
+      for (int64_t v = 0; v < p.vectors; ++v) {
+        Vec<T> sum{};
+        for (const Step step : row_ends_)
+          sum += Load(p.a + p.a_rows[row] + step.a) * Load(p.b + p.b_vectors[v] + step.b);
+        T* const c = p.c + p.c_rows[row] + p.c_vectors[v];
+        Store(c, Load(c) + (present ? sum : Vec<T>{}));
+      }
+    }
+  }
+
+  const ConvGeometry& geometry_;
+  const Lanes lanes_;
+  Window<T> x_, dy_;
+  Extents strides_{};  // of the sums
+  int64_t size_;
+  int64_t listed_channels_ = 0;
+  Extents listed_box_{};
+  Offsets a_rows_, c_rows_, a_vectors_, b_vectors_, c_vectors_;
+  std::vector<Step> steps_, row_ends_;
+};
+
+}  // namespace
+
+template <typename T>
+void DirectWeightGradient(const ConvProblem& problem, Lanes lanes, Workers workers) {
+  const ConvGeometry& g = problem.geometry;
+  const int64_t width = lanes == Lanes::kPixels ? kLanes<T> : 1;
+  const bool planar = IsPlanar(problem.x, g.input()) && IsPlanar(problem.y, g.output());
+  // Planes are read one group after another, and adjacent channels many at a time.
+  const int64_t least_groups = !planar                   ? CeilDiv(128, g.in_channels)
+                               : lanes == Lanes::kGroups ? kLanes<T>
+                                                         : 1;
+  Boxes blocks(g.weights());
+  blocks.SetUnit(lanes == Lanes::kGroups ? kGroup : kFilter, kLanes<T> / width);
+  while (lanes == Lanes::kGroups && blocks.Split(kFilter)) continue;
+  while (blocks.Split(kGroup, least_groups)) continue;
+  for (bool split = true; split;) {
+    const Extents size = blocks.largest();
+    const bool few =
+        blocks.count() < workers.count() && Pixels(g.output()) < 2 * kLeastPixels * workers.count();
+    if (!few && Volume(size) * width * int64_t{sizeof(T)} <= kBlockBytes) break;
+    const int longer = size[kFilter] > 2 * size[kChannel] ? kFilter : kChannel;
+    split =
+        blocks.Split(kGroup) || blocks.Split(longer) || blocks.Split(kFilter + kChannel - longer);
+  }
+
+  const Box block{{}, blocks.largest()};
+  Boxes boxes({g.images, 1, 1, g.rows.output, g.columns.output});
+  boxes.SetUnit(kColumn, width);
+  for (bool split = true; split;) {
+    const Box box{{}, boxes.largest()};
+    const int64_t bytes = Window<T>::Bytes(g, ChannelsOf(block, kChannel, box).size) +
+                          Volume(ChannelsOf(block, kFilter, box).size) * sizeof(T);
+    if (bytes <= kBoxBytes && Pixels(box.size) <= kMostSteps * width * 3 / 2 &&
+        boxes.count() * blocks.count() >= workers.count())
+      break;
+    split = boxes.SplitPixels(g, kLeastPixels, 4 * width);
+  }
+  SumWeightGradient<T, BlockKernel<T>>(problem, blocks, boxes, workers, lanes);
+}
+
+template void DirectWeightGradient<float>(const ConvProblem&, Lanes, Workers);
+template void DirectWeightGradient<double>(const ConvProblem&, Lanes, Workers);
+
+}  // namespace numr

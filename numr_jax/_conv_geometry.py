@@ -1,0 +1,91 @@
+"""One description of a 2-D convolution, for all passes. A 1-D one has a single row."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax import lax
+from jax.core import max_dim
+
+
+class Axis(NamedTuple):
+    """One spatial axis, in `lax.conv_general_dilated`'s terms."""
+
+    input: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    input_dilation: int = 1
+    low: int = 0
+    high: int = 0
+
+    @property
+    def padded(self) -> int:
+        return max_dim((self.input - 1) * self.input_dilation + 1, 0) + self.low + self.high
+
+    @property
+    def reach(self) -> int:
+        """The distance from the window's first tap to its last."""
+        return (self.taps - 1) * self.dilation
+
+    @property
+    def output(self) -> int:
+        return max_dim((self.padded - self.reach - 1) // self.stride + 1, 0)
+
+
+class Geometry(NamedTuple):
+    """Images are (C, H, W) or, with channels last, (H, W, C). Weights are OIHW or HWIO."""
+
+    groups: int
+    in_channels: int
+    out_channels: int
+    x_channels_last: bool
+    w_channels_last: bool
+    y_channels_last: bool
+    rows: Axis
+    columns: Axis
+
+    @property
+    def x_shape(self) -> tuple[int, ...]:
+        return _image(self.in_channels, self.rows.input, self.columns.input, self.x_channels_last)
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        return _image(
+            self.out_channels, self.rows.output, self.columns.output, self.y_channels_last
+        )
+
+    @property
+    def w_shape(self) -> tuple[int, ...]:
+        filters, channels = self.out_channels, self.in_channels // self.groups
+        taps = (self.rows.taps, self.columns.taps)
+        return (*taps, channels, filters) if self.w_channels_last else (filters, channels, *taps)
+
+    def as_attribute(self) -> tuple[int, ...]:
+        """The order is that of `Attributes` in ffi/cpu/conv/handlers.cc."""
+        return (
+            *self[:6],
+            *(n for axis in (self.rows, self.columns) for n in (*axis[:-1], axis.output)),
+        )
+
+    def stock_arguments(self) -> dict[str, Any]:
+        """The same convolution for `lax.conv_general_dilated`."""
+        axes: Sequence[Axis] = (self.rows, self.columns)
+        x, y = ("NHWC" if last else "NCHW" for last in (self.x_channels_last, self.y_channels_last))
+        return {
+            "window_strides": [axis.stride for axis in axes],
+            "padding": [(axis.low, axis.high) for axis in axes],
+            "lhs_dilation": [axis.input_dilation for axis in axes],
+            "rhs_dilation": [axis.dilation for axis in axes],
+            "dimension_numbers": (x, "HWIO" if self.w_channels_last else "OIHW", y),
+            "feature_group_count": self.groups,
+        }
+
+
+def with_named_padding(axis: Axis, name: str) -> Axis:
+    """Applies "valid", "same" or another of XLA's names."""
+    ((low, high),) = lax.padtype_to_pads([axis.input], [axis.reach + 1], [axis.stride], name)
+    return axis._replace(low=low, high=high)
+
+
+def _image(channels: int, height: int, width: int, channels_last: bool) -> tuple[int, ...]:
+    return (height, width, channels) if channels_last else (channels, height, width)

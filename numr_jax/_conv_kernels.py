@@ -1,0 +1,151 @@
+"""A convolution and its two gradients: three bilinear kernels that transpose into each other.
+
+All three are derivatives of the one trilinear form <conv(x, w), y>. So the transpose of any of them
+in an operand is the kernel that gives that operand, and derivatives of any order follow.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+
+from numr_jax._arguments import is_native_float
+from numr_jax._conv_geometry import Geometry
+from numr_jax._kernel import Core, Kernel, Results, map_items
+
+# The operands of the kernel that gives each array.
+_OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
+
+
+def convolve(
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    geometry: Geometry,
+    dtype: np.dtype,
+    precision: Any,
+) -> jax.Array:
+    """The forward pass. Leading axes of `x` are a batch, and `dtype` is the result's."""
+    if not is_native_float(dtype):
+        return map_items(
+            lambda x: _stock(
+                "y",
+                x,
+                w,
+                *([] if bias is None else [bias]),
+                geometry=geometry,
+                dtype=dtype,
+                precision=precision,
+            )[0],
+            x.ndim - 3,
+            x,
+        )
+    precision = precision or jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    levels = precision if isinstance(precision, tuple) else (precision,)
+    highest = any(str(level).lower().endswith(("highest", "float32")) for level in levels)
+    biases = [] if bias is None else [bias.astype(_arithmetic_dtype(dtype))]
+    params = {"geometry": geometry, "dtype": dtype, "precision": precision, "winograd": not highest}
+    return _KERNELS["y"](x, w, *biases, **params)[0]
+
+
+def _arithmetic_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32) if is_native_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def _per_channel(bias: jax.Array, geometry: Geometry) -> jax.Array:
+    return bias[..., None, None, :] if geometry.y_channels_last else bias[..., None, None]
+
+
+def _results(name: str, *_: Core, geometry: Geometry, dtype: np.dtype, **__: Any) -> list[Core]:
+    return [Core(getattr(geometry, f"{name}_shape"), dtype)]
+
+
+def _differentiate(
+    name: str, operands: Sequence[jax.Array], tangents: Sequence[jax.Array | None], **params: Any
+) -> tuple[Results, Results]:
+    (result,) = _KERNELS[name](*operands, **params)
+    pairs = [(tangents[0], operands[1]), (operands[0], tangents[1])]
+    terms = [_KERNELS[name](a, b, **params)[0] for a, b in pairs if a is not None and b is not None]
+    shape, sharding = result.shape, jax.typeof(result).sharding
+    spread = partial(
+        jnp.broadcast_to, shape=shape, out_sharding=sharding if any(sharding.spec) else None
+    )
+    # Spreading the bias before rounding makes its gradient a sum in the wider type.
+    for bias in (tangent for tangent in tangents[2:] if tangent is not None):
+        terms.append(spread(_per_channel(bias, params["geometry"])).astype(result.dtype))
+    return [result], [spread(sum(terms[1:], terms[0]))]
+
+
+def _transpose(
+    name: str, cotangent: jax.Array, *operands: Any, contracted: int = 0, **params: Any
+) -> Results:
+    if contracted:  # the weights' cotangent is shared along the axes that were summed
+        cotangent = jnp.expand_dims(cotangent, range(-4 - contracted, -4))
+    arrays = {name: cotangent, **dict(zip(_OPERANDS[name], operands, strict=False))}
+    (linear,) = (key for key in _OPERANDS[name] if isinstance(arrays[key], ShapedArray))
+    given = [arrays[key] for key in _OPERANDS[linear]]
+    params["dtype"] = arrays[linear].dtype
+    if linear == "w":
+        result = _weight_gradient(*given, batch=arrays["w"].shape[:-4], **params)
+    else:
+        (result,) = _KERNELS[linear](*given, **params)
+    return [result if key == linear else None for key in _OPERANDS[name]] + [None]
+
+
+def _weight_gradient(
+    x: jax.Array, y: jax.Array, *, batch: tuple[int, ...], **params: Any
+) -> jax.Array:
+    """The kernel itself sums over each axis along which both images vary but weights are shared."""
+    shared = [i for i, size in enumerate(batch) if size == 1 and x.shape[i] == y.shape[i]]
+    x, y = (jnp.moveaxis(a, shared, range(len(batch) - len(shared), len(batch))) for a in (x, y))
+    return jnp.expand_dims(_KERNELS["w"](x, y, contracted=len(shared), **params)[0], shared)
+
+
+def _stock(
+    name: str,
+    *operands: jax.Array,
+    geometry: Geometry,
+    dtype: np.dtype,
+    precision: Any,
+    contracted: int = 0,
+    **_: Any,
+) -> Results:
+    """The gradients are JAX's own transposes of its convolution."""
+    bias = operands[2:]
+    alike = operands[0].dtype == operands[1].dtype == dtype and dtype.itemsize > 1
+    work = dtype if alike else _arithmetic_dtype(dtype)
+    arrays = {key: x.astype(work) for key, x in zip(_OPERANDS[name], operands, strict=False)}
+    for key in arrays.keys() - {"w"}:
+        arrays[key] = lax.collapse(arrays[key], 0, contracted) if contracted else arrays[key][None]
+    conv: Any = partial(lax.conv_general_dilated, precision=precision, **geometry.stock_arguments())
+    if name == "y":
+        wide = _arithmetic_dtype(dtype) if bias else work
+        y = conv(arrays["x"], arrays["w"], preferred_element_type=wide)[0]
+        return [(y + _per_channel(bias[0], geometry) if bias else y).astype(dtype)]
+    shape = (1, *geometry.x_shape) if name == "x" else geometry.w_shape
+    unknown = jnp.zeros_like(arrays["y"], shape=shape)
+    linear = (lambda x: conv(x, arrays["w"])) if name == "x" else partial(conv, arrays["x"])
+    (gradient,) = jax.linear_transpose(linear, unknown)(arrays["y"])
+    return [(gradient[0] if name == "x" else gradient).astype(dtype)]
+
+
+_KERNELS: dict[str, Kernel] = {
+    name: Kernel(
+        target,
+        ranks=ranks,
+        results=partial(_results, name),
+        reference=partial(_stock, name),
+        jvp=partial(_differentiate, name),
+        transpose=partial(_transpose, name),
+    )
+    for name, target, ranks in [
+        ("y", "conv", (3, 4, 1)),
+        ("x", "conv_input_gradient", (3, 4)),
+        ("w", "conv_weight_gradient", (3, 3)),
+    ]
+}
