@@ -31,7 +31,8 @@ target_link_libraries(runtime PUBLIC settings)
 set(KERNEL_SOURCES
   ffi/cpu/conv/conv.cc
   ffi/cpu/conv/copy.cc
-  ffi/cpu/conv/forward.cc
+  ffi/cpu/conv/dense.cc
+  ffi/cpu/conv/depthwise.cc
   ffi/cpu/conv/plan.cc
   ffi/cpu/conv/products.cc
   ffi/cpu/conv/weight_gradient.cc

@@ -19,7 +19,9 @@ _SECONDS_PER_TIMING = 0.1
 def _race(name: str, ours: Callable[..., Any], stock: Callable[..., Any], *inputs: Any) -> None:
     arrays = [jax.device_put(array, jax.devices("cpu")[0]) for array in inputs]
     calls = [partial(jax.jit(function), *arrays) for function in (ours, stock)]
-    jax.tree.map(np.testing.assert_array_equal, *(jax.tree.leaves(call()) for call in calls))
+    jax.tree.map(
+        partial(np.testing.assert_allclose, atol=1e-4), *(jax.tree.leaves(call()) for call in calls)
+    )
     fast, slow = (1e3 * median_seconds(call, _SECONDS_PER_TIMING) for call in calls)
     print(f"{name:<34}{fast:9.2f} ms{slow:9.2f} ms{slow / fast:8.1f}x", flush=True)
 
@@ -42,6 +44,15 @@ def main() -> None:
     _race("searchsorted 500000 in 500000", nx.searchsorted, jnp.searchsorted, table, queries)
     ids = np.rint(100 * queries).astype(np.int32)
     _race("unique 500000", partial(nx.unique, size=1000), partial(jnp.unique, size=1000), ids)
+    layer = {"window_strides": (1, 1), "padding": "SAME", "feature_group_count": 96}
+    convs = (partial(module.conv_general_dilated, **layer) for module in (nx, jax.lax))
+    _race(
+        "depthwise conv 4x96x56x56, 3x3",
+        next(convs),
+        next(convs),
+        normal((4, 96, 56, 56)),
+        normal((96, 1, 3, 3)),
+    )
 
 
 if __name__ == "__main__":

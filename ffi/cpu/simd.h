@@ -10,8 +10,6 @@
 #define NUMR_INLINE [[gnu::always_inline]] inline
 #define NUMR_INLINE_LAMBDA __attribute__((always_inline))
 
-#include <cstdlib>                                                    //TUNE
-#define TUNE(i, d) (getenv("T" #i) ? atol(getenv("T" #i)) : long(d))  // TUNE
 namespace numr {
 
 #if defined(__AVX512F__)

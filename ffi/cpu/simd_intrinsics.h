@@ -116,6 +116,14 @@ NUMR_INLINE int32_t* AppendSetBits(uint64_t bits, int32_t first, int32_t* out) {
   return out;
 }
 
+// Stops the compiler from loading a vector again for each of its uses.
+template <typename V>
+NUMR_INLINE void KeepInRegister([[maybe_unused]] V& v) {
+#ifdef __x86_64__
+  asm("" : "+v"(v));
+#endif
+}
+
 inline constexpr int kPieceBytes = 16;
 inline constexpr int kPieces = kVectorBytes / kPieceBytes;
 

@@ -59,7 +59,11 @@ void ConvForward(const ConvProblem& problem, Workers workers) {
       const View bias{const_cast<std::byte*>(phase.bias), kFloatDType<T>, {0, g.out_channels, 1}};
       phase.bias ? Copy(bias, phase.y, g.output()) : FillWithZeros(phase.y, g.output());
     } else if (!SuitsWinograd(phase, kLanes<T>) || !WinogradForward<T>(phase, team)) {
-      DirectForward<T>(phase, ChooseLanes(phase, kLanes<T>, false), team);
+      const Lanes lanes = ChooseLanes(phase, kLanes<T>, false);
+      // From three filters on, a product shares each load among enough of them.
+      const bool slides = lanes == Lanes::kGroups ||
+                          (lanes == Lanes::kPixels && g.in_channels == 1 && g.out_channels < 3);
+      slides ? DepthwiseForward<T>(phase, lanes, team) : DenseForward<T>(phase, lanes, team);
     }
   });
 }

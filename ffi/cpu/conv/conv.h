@@ -24,7 +24,7 @@ void ConvWeightGradient(const ConvProblem& problem, Workers workers);
 // Rough, for deciding how many workers to use.
 inline int64_t ConvCycles(const ConvGeometry& geometry) {
   return Volume(geometry.output()) * (geometry.in_channels * geometry.taps() + 16) / 16 +
-         Volume(geometry.input()) / 4 + 3000;
+         (Volume(geometry.input()) + Volume(geometry.weights())) / 4 + 3000;
 }
 
 }  // namespace numr

@@ -13,6 +13,11 @@ struct CopyAxis {
   int64_t size = 1, from = 0, to = 0;
 };
 
+template <int kCount, int kFirst>
+constexpr int SpreadOverEvenLanes(int lane) {
+  return lane % 2 ? kCount + lane : kFirst + lane / 2;
+}
+
 template <typename From, typename To, typename Convert>
 NUMR_INLINE void CopyRows(const From* from, To* to, CopyAxis rows, CopyAxis row, Convert convert) {
   // Whole steps only, the last going back to fit: short rows cannot afford a scalar tail.
@@ -42,6 +47,20 @@ NUMR_INLINE void CopyRows(const From* from, To* to, CopyAxis rows, CopyAxis row,
                     : in_steps.template operator()<kLong, 0>();
   } else if (row.to == 1 && row.size >= kShort && row.from == 1) {
     in_steps.template operator()<kShort, 1>();
+  } else if (std::is_same_v<From, To> && row.to == 2 && row.from == 1 && row.size > kLanes<To>) {
+    // The elements between belong to another phase, which is not being written at the same time.
+    constexpr int kHalf = kLanes<To> / 2;
+    for (int64_t r = 0; r < rows.size; ++r, from += rows.from, to += rows.to) {
+      int64_t i = 0;
+      for (; i + kLanes<To> < row.size; i += kLanes<To>) {
+        const Vec<To> v = Load(reinterpret_cast<const To*>(from) + i);
+        Unroll<2>([&](auto half) NUMR_INLINE_LAMBDA {
+          To* const at = to + 2 * i + half * kLanes<To>;
+          Store(at, Shuffle<SpreadOverEvenLanes<kLanes<To>, half * kHalf>>(v, Load(at)));
+        });
+      }
+      for (; i < row.size; ++i) to[2 * i] = convert(from[i]);
+    }
   } else {
     if (row.size < kShort && rows.size > row.size) std::swap(rows, row);
     for (int64_t r = 0; r < rows.size; ++r, from += rows.from, to += rows.to) {

@@ -17,7 +17,9 @@ class OutputBox {
         direct_(whole_vectors && output.dtype == kFloatDType<T> && output.strides[lane_axis] == 1) {
     if (direct_) return;
     largest[lane_axis] = RoundUp(largest[lane_axis], kLanes<T>);
-    const Extents strides = ScratchStrides<T>(largest, lane_axis == kColumn);
+    if (lane_axis == kGroup) std::swap(largest[kGroup], largest[kChannel]);  // groups go innermost
+    Extents strides = ScratchStrides<T>(largest, lane_axis == kColumn);
+    if (lane_axis == kGroup) std::swap(strides[kGroup], strides[kChannel]);
     staging_ = View::Of(storage_.Reserve(largest[kImage] * strides[kImage]), strides);
   }
 

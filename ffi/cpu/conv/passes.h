@@ -7,7 +7,9 @@
 namespace numr {
 
 template <typename T>
-void DirectForward(const ConvProblem& problem, Lanes lanes, Workers workers);
+void DenseForward(const ConvProblem& problem, Lanes lanes, Workers workers);
+template <typename T>
+void DepthwiseForward(const ConvProblem& problem, Lanes lanes, Workers workers);
 template <typename T>
 void DirectWeightGradient(const ConvProblem& problem, Lanes lanes, Workers workers);
 

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "cpu/conv/window.h"
+#include "cpu/simd.h"
+
 namespace numr {
 
 bool IsPlanar(const View& view, const Extents& extents) {
@@ -38,10 +41,10 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
       arithmetic(g.groups, 1.15) + (g.out_channels - 1) * inputs * kCopy +
       moving(false, false, spaced_columns || (!y_planar && g.out_channels > 1));
   // Pixel vectors are mostly unaligned, which matters where each load serves few multiply-adds.
-  const int64_t reuse = for_weight_gradient ? 1 : g.out_channels;
-  const double by_pixels = arithmetic(g.columns.output, reuse == 1  ? 1.7
-                                                        : reuse < 4 ? 1.25
-                                                                    : 1.03) +
+
+  const double by_pixels = arithmetic(g.columns.output, for_weight_gradient  ? 1.7
+                                                        : g.out_channels < 4 ? 1.2
+                                                                             : 1.03) +
                            moving(true, g.columns.stride > (x_planar ? 2 : 1), spaced_columns) +
                            g.images * g.groups * (for_weight_gradient ? 400 : 150);
   if (g.in_channels == 1 && by_groups < std::min(by_channels, by_pixels)) return Lanes::kGroups;
@@ -106,5 +109,40 @@ bool Boxes::SplitPixels(const ConvGeometry& geometry, int64_t least_pixels, int6
   return (columns_first && Split(kColumn, least_columns)) || Split(kRow) ||
          Split(kColumn, least_columns);
 }
+
+template <typename T>
+Boxes CutOutput(const ConvProblem& problem, Lanes lanes, int64_t box_bytes, int64_t least_pixels,
+                Workers workers) {
+  // Channels that lie side by side stay together up to a page, which is then read as one stretch.
+  constexpr int64_t kAdjacentChannels = 4096 / sizeof(T);
+  const ConvGeometry& g = problem.geometry;
+  Boxes boxes(g.output());
+  boxes.SetUnit(LaneAxis(lanes), kLanes<T>);
+  const bool planar = IsPlanar(problem.x, g.input()) && IsPlanar(problem.y, g.output());
+  const int64_t least_groups =
+      planar ? 1 : CeilDiv(kAdjacentChannels / 2, std::max(g.in_channels, g.out_channels));
+  const int64_t least_columns = lanes == Lanes::kPixels ? 8 * kLanes<T> : 8;
+  // Each range of output channels reads the input again, so there are no more than two a worker.
+  const int64_t least_channels =
+      std::max<int64_t>(lanes == Lanes::kPixels ? 24 : 4 * kLanes<T>,
+                        std::min<int64_t>(g.out_channels / (2 * workers.count()), 256));
+  for (bool split = true; split;) {
+    const Box box{{}, boxes.largest()};
+    const int64_t output_bytes = Volume(box.size) * sizeof(T);
+    const bool too_few = boxes.count() < workers.Tasks(4 * workers.count());
+    const bool too_large =
+        Window<T>::Bytes(g, InputsOf(g, box).size) > box_bytes || output_bytes > 2 * box_bytes;
+    split =
+        (too_few || too_large) &&
+        ((Pixels(box.size) >= 2 * least_pixels && boxes.Split(kImage)) ||
+         boxes.Split(kGroup, least_groups) || boxes.SplitPixels(g, least_pixels, least_columns) ||
+         ((too_few || output_bytes > 8 * box_bytes) &&
+          (boxes.Split(kGroup) || boxes.Split(kChannel, least_channels))));
+  }
+  return boxes;
+}
+
+template Boxes CutOutput<float>(const ConvProblem&, Lanes, int64_t, int64_t, Workers);
+template Boxes CutOutput<double>(const ConvProblem&, Lanes, int64_t, int64_t, Workers);
 
 }  // namespace numr

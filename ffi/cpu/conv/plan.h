@@ -14,6 +14,10 @@ enum class Lanes {
   kPixels,    // neighbours in a row: channels first, or few channels
 };
 
+constexpr int LaneAxis(Lanes lanes) {
+  return lanes == Lanes::kChannels ? kChannel : lanes == Lanes::kGroups ? kGroup : kColumn;
+}
+
 // The one with the lowest estimated cost, counting idle lanes and changes of layout.
 Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gradient);
 
@@ -50,6 +54,18 @@ class Boxes {
   Extents whole_, counts_;
   Extents units_ = {1, 1, 1, 1, 1};
 };
+
+// A box of outputs, with the input channels in place of its own.
+inline Box InputsOf(const ConvGeometry& geometry, Box box) {
+  box.begin[kChannel] = 0, box.size[kChannel] = geometry.in_channels;
+  return box;
+}
+
+// Cuts the output into enough boxes for the workers. Each reads about `box_bytes` of input at most,
+// unless that would leave it under `least_pixels`.
+template <typename T>
+Boxes CutOutput(const ConvProblem& problem, Lanes lanes, int64_t box_bytes, int64_t least_pixels,
+                Workers workers);
 
 inline int64_t Pixels(const Extents& size) { return size[kImage] * size[kRow] * size[kColumn]; }
 

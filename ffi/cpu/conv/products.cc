@@ -18,11 +18,12 @@ struct Shape {
   int rows, vectors;
   bool elementwise;
 
-  // In half cycles a step: bound by the multiply-adds, by the loads, or by the latency of one.
+  // A step is bound by the multiply-adds, their latency or the loads; these also take issue slots.
+  // Loads of b cost more: they are often unaligned, or come from the L2 cache.
   constexpr int64_t Cost(int64_t all_rows, int64_t all_vectors) const {
     const int loads = vectors + rows * (elementwise ? vectors : 1);
     return CeilDiv(all_rows, rows) * CeilDiv(all_vectors, vectors) *
-           std::max({rows * vectors, loads, 8});
+           (4 * std::max({rows * vectors, loads, 10}) + loads + 3 * vectors / 2);
   }
 };
 
@@ -33,7 +34,7 @@ constexpr std::array kShapes = {
 #else
     Shape{6, 2, false},
 #endif
-    Shape{4, 3, false}, Shape{2, 4, false}, Shape{8, 1, false}, Shape{1, 8, false},
+    Shape{4, 3, false}, Shape{2, 5, false}, Shape{8, 1, false}, Shape{1, 8, false},
     Shape{10, 1, true}, Shape{9, 1, true},  Shape{8, 1, true},  Shape{4, 1, true},
 };
 

@@ -26,9 +26,9 @@ class BlockKernel {
       : geometry_(problem.geometry),
         lanes_(lanes),
         x_(geometry_, problem.x, ChannelsOf({{}, block}, kChannel, {{}, box}).size,
-           lanes == Lanes::kPixels, false),
+           lanes == Lanes::kPixels, Aliasing::kNever),
         dy_(ReadingOutput(geometry_), problem.y, ChannelsOf({{}, block}, kFilter, {{}, box}).size,
-            lanes == Lanes::kPixels, false) {
+            lanes == Lanes::kPixels, Aliasing::kNever) {
     // The lanes' axis is innermost; with pixels in the lanes, each sum is a whole vector.
     const bool by_groups = lanes == Lanes::kGroups;
     const int inner = by_groups ? kGroup : kFilter, outer = by_groups ? kFilter : kGroup;

@@ -66,14 +66,15 @@ int64_t Window<T>::Bytes(const ConvGeometry& geometry, const Extents& size) {
 
 template <typename T>
 Window<T>::Window(const ConvGeometry& geometry, const View& input, const Extents& largest,
-                  bool planar, bool may_alias)
+                  bool planar, Aliasing aliasing)
     : geometry_(geometry), input_(input) {
   const auto unpadded = [](const SpatialAxis& axis) {
     return axis.padding <= 0 &&
            (axis.output - 1) * axis.stride + axis.reach() - axis.padding < axis.input;
   };
-  aliases_ = may_alias && input.dtype == kFloatDType<T> && unpadded(geometry.rows) &&
-             unpadded(geometry.columns) &&
+  aliases_ = aliasing != Aliasing::kNever && input.dtype == kFloatDType<T> &&
+             (aliasing == Aliasing::kEvenIfPadded ||
+              (unpadded(geometry.rows) && unpadded(geometry.columns))) &&
              (planar ? input.strides[kColumn] * geometry.columns.stride == 1
                      : input.strides[geometry.in_channels == 1 ? kGroup : kChannel] == 1);
   if (!aliases_) {

@@ -14,9 +14,15 @@ namespace numr {
 template <typename T>
 Extents ScratchStrides(const Extents& size, bool planar);
 
+// When a Window reads the input in place, given that its dtype and layout are right.
+enum class Aliasing {
+  kNever,
+  kUnpadded,
+  kEvenIfPadded,  // the kernel itself must stay within the input
+};
+
 // Presents the input that a box of outputs reads: in the arithmetic's type and the wanted layout,
-// with its padding in place, so that no kernel has an edge case. Where the input already is all
-// that, and `may_alias`, it is not copied.
+// with its padding in place, so that no kernel has an edge case.
 //
 // In a planar window, neighbouring outputs read neighbouring elements whatever the stride. A whole
 // vector may be read at any element; lanes past the box's end hold junk.
@@ -25,11 +31,12 @@ class Window {
  public:
   // `largest` bounds the boxes. Their channel axis counts input channels.
   Window(const ConvGeometry& geometry, const View& input, const Extents& largest, bool planar,
-         bool may_alias);
+         Aliasing aliasing);
 
   // The bytes that a copy takes, to within padding.
   static int64_t Bytes(const ConvGeometry& geometry, const Extents& size);
 
+  bool aliases() const { return aliases_; }
   // The distance between neighbouring outputs' elements along an axis, or between channels.
   int64_t step(int axis) const { return steps_[axis]; }
   const Extents& steps() const { return steps_; }

@@ -14,10 +14,11 @@ namespace {
 
 // A box reads all the transformed weights from a far cache, and needs this many tiles to hide that.
 constexpr int64_t kLeastTiles = 20;
-constexpr int64_t kBoxBytes = 256 << 10;  // of transformed input, if that many tiles allow
+constexpr int64_t kBoxBytes = 768 << 10;  // of transformed input, if that many tiles allow
 constexpr int64_t kChannelBlock = 64;     // output channels whose products are held at a time
-constexpr int64_t kGradientBlock = 128;   // channels each way: a block transforms both its operands
-constexpr int64_t kGradientTiles = 32;    // at least, to pay for updating the sums
+// Of channels each way. Large, since every block transforms both its operands anew.
+constexpr int64_t kGradientBlockBytes = 512;
+constexpr int64_t kGradientTiles = 32;  // at least, to pay for updating the sums
 
 // The same convolution with a tile as its unit of output.
 ConvGeometry InTiles(ConvGeometry g) {
@@ -66,7 +67,8 @@ template <typename T, typename Transform>
 class TransformedTiles {
  public:
   TransformedTiles(const ConvGeometry& tiled, const View& view, const Extents& largest)
-      : window_(tiled, view, largest, false, false), domain_(Pixels(largest), largest[kChannel]) {}
+      : window_(tiled, view, largest, false, Aliasing::kNever),
+        domain_(Pixels(largest), largest[kChannel]) {}
 
   const Domain<T>& domain() const { return domain_; }
 
@@ -153,9 +155,7 @@ class ForwardKernel {
 
   void Run(const Box& box) {
     const ConvGeometry& g = problem_.geometry;
-    Box inputs = box;
-    inputs.begin[kChannel] = 0, inputs.size[kChannel] = g.in_channels;
-    inputs_.Load(inputs);
+    inputs_.Load(InputsOf(g, box));
     const int64_t end = box.begin[kChannel] + box.size[kChannel];
     for (int64_t first = box.begin[kChannel]; first < end; first += kChannelBlock) {
       const int64_t stop = std::min(first + kChannelBlock, end),
@@ -319,8 +319,8 @@ bool WinogradForward(const ConvProblem& problem, Workers workers) {
   for (bool split = true; split;) {
     const int64_t bytes = Pixels(boxes.largest()) * tiled.in_channels * kWinogradPoints * sizeof(T);
     const bool too_few = boxes.count() < workers.Tasks(4 * workers.count());
-    if (bytes <= TUNE(0, 256) * 1024 && !too_few) break;
-    split = boxes.SplitPixels(tiled, TUNE(1, 20), 2) ||
+    if (bytes <= kBoxBytes && !too_few) break;
+    split = boxes.SplitPixels(tiled, kLeastTiles, 2) ||
             (boxes.count() < 4 * workers.count() && boxes.count() % workers.count() &&
              boxes.Split(kChannel, 4 * kLanes<T>));
   }
@@ -336,11 +336,11 @@ bool WinogradWeightGradient(const ConvProblem& problem, Workers workers) {
   blocks.SetUnit(kFilter, kLanes<T>), blocks.SetUnit(kChannel, kLanes<T>);
   while (blocks.Split(kGroup)) continue;
   for (int axis : {kFilter, kChannel}) {
-    while (blocks.largest()[axis] * int64_t{sizeof(T)} > 4 * TUNE(2, 128) && blocks.Split(axis))
+    while (blocks.largest()[axis] * int64_t{sizeof(T)} > kGradientBlockBytes && blocks.Split(axis))
       continue;
   }
   Boxes boxes({tiled.images, 1, 1, tiled.rows.output, tiled.columns.output});
-  while (boxes.SplitPixels(tiled, TUNE(3, 32), 2)) continue;
+  while (boxes.SplitPixels(tiled, kGradientTiles, 2)) continue;
   while (blocks.count() * boxes.count() < workers.count() && blocks.Split(kChannel, 2 * kLanes<T>))
     continue;
   std::atomic<bool> finite = true;

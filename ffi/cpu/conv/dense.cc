@@ -1,0 +1,127 @@
+// The direct convolution. The output is cut into boxes; for each, a Window presents the input and
+// one call of Products per group does the arithmetic, with channels and taps as its steps. The two
+// ways to fill the lanes differ only in their tables:
+//
+//   lanes      rows              vectors           weights
+//   channels   pixels            output channels   packed, a panel per vector
+//   pixels     output channels   runs of pixels    read in place
+#include "cpu/conv/output_box.h"
+#include "cpu/conv/packed_weights.h"
+#include "cpu/conv/passes.h"
+
+namespace numr {
+namespace {
+
+// A box's input stays in the L2 cache beside the weights.
+constexpr int64_t kBoxBytes = 160 << 10;
+// Each box reads all its weights, and needs this many pixels to be worth that.
+constexpr int64_t kLeastPixels = 48;
+constexpr size_t kTermsPerSweep = 8;  // as many streams as the hardware prefetches
+
+template <typename T>
+class DenseKernel {
+ public:
+  DenseKernel(const ConvProblem& problem, Lanes lanes, const PackedWeights<T>& weights,
+              const Extents& largest)
+      : problem_(problem),
+        by_pixels_(lanes == Lanes::kPixels),
+        weights_(weights),
+        // Many planes read in place would compete for the same cache sets.
+        window_(problem.geometry, problem.x, InputsOf(problem.geometry, {{}, largest}).size,
+                by_pixels_,
+                !by_pixels_ || (largest[kColumn] >= kLanes<T> && problem.geometry.in_channels <= 4)
+                    ? Aliasing::kUnpadded
+                    : Aliasing::kNever),
+        output_(problem.y, largest, LaneAxis(lanes), largest[LaneAxis(lanes)] >= kLanes<T>) {
+    steps_.reserve(problem.geometry.in_channels * problem.geometry.taps());
+    weights.ForEachTerm(problem.geometry, [&](int64_t channel, int64_t row, int64_t column) {
+      const int64_t x = channel * window_.step(kChannel) + window_.Tap(row, column);
+      const int64_t w = weights.view().Offset({0, 0, channel, row, column});
+      steps_.push_back(by_pixels_ ? Step{w, x} : Step{x, w});
+    });
+  }
+
+  void Run(const Box& box) {
+    if (box.size != listed_) List(box.size);
+    const T* const x = window_.Load(InputsOf(problem_.geometry, box));
+    T* const y = output_.Start(box);
+    const int64_t first_filter = box.begin[kChannel], filters = box.size[kChannel];
+    for (int64_t i = 0; i < box.size[kGroup]; ++i) {
+      const int64_t group = box.begin[kGroup] + i;
+      const T* const inputs = x + i * window_.step(kGroup);
+      const T* const w = weights_.view()
+                             .At({by_pixels_ ? first_filter : first_filter / kLanes<T>, group})
+                             .template as<T>();
+      Products<T> products{by_pixels_ ? w : inputs,
+                           by_pixels_ ? inputs : w,
+                           y + i * output_.strides()[kGroup],
+                           steps_,
+                           std::ssize(a_rows_),
+                           std::ssize(c_vectors_),
+                           a_rows_.data(),
+                           c_rows_.data(),
+                           b_vectors_.data(),
+                           c_vectors_.data()};
+      T padded_bias[kLanes<T>] = {};
+      if (problem_.bias) {
+        products.start = by_pixels_ ? products.kBiasPerRow : products.kBiasPerVector;
+        products.bias = reinterpret_cast<const T*>(problem_.bias) +
+                        group * problem_.geometry.out_channels + first_filter;
+        if (filters < kLanes<T>)
+          std::copy_n(std::exchange(products.bias, padded_bias), filters, padded_bias);
+      }
+      // Unpacked weights are swept a few terms at a time, which reads them in long stretches.
+      const size_t sweep = weights_.unpacked() ? kTermsPerSweep : steps_.size();
+      for (size_t first = 0; first < steps_.size(); first += sweep) {
+        products.steps = std::span(steps_).subspan(first, std::min(sweep, steps_.size() - first));
+        products.Run();
+        products.start = products.kAccumulate;
+      }
+    }
+    output_.Finish(box);
+  }
+
+ private:
+  void List(const Extents& size) {
+    listed_ = size;
+    const Extents& y = output_.strides();
+    const int64_t filter_stride = weights_.view().strides[kFilter];
+    if (by_pixels_) {
+      a_rows_ = Progression(size[kChannel], filter_stride);
+      c_rows_ = Progression(size[kChannel], y[kChannel]);
+      ListPixels(size, window_.steps(), kLanes<T>, b_vectors_);
+      ListPixels(size, y, kLanes<T>, c_vectors_);
+    } else {
+      ListPixels(size, window_.steps(), 1, a_rows_);
+      ListPixels(size, y, 1, c_rows_);
+      ListPixels({1, 1, 1, 1, size[kChannel]}, {0, 0, 0, 0, 1}, kLanes<T>, c_vectors_);
+      b_vectors_ = Progression(c_vectors_.size(), filter_stride);
+    }
+  }
+
+  const ConvProblem& problem_;
+  const bool by_pixels_;
+  const PackedWeights<T>& weights_;
+  Window<T> window_;
+  OutputBox<T> output_;
+  std::vector<Step> steps_;
+  Extents listed_{};
+  Offsets a_rows_, c_rows_, b_vectors_, c_vectors_;
+};
+
+}  // namespace
+
+template <typename T>
+void DenseForward(const ConvProblem& problem, Lanes lanes, Workers workers) {
+  const bool by_pixels = lanes == Lanes::kPixels;
+  const PackedWeights<T> weights(problem, by_pixels ? std::nullopt : std::optional<int>(kFilter),
+                                 workers);
+  const Boxes boxes =
+      CutOutput<T>(problem, lanes, kBoxBytes, by_pixels ? 8 * kLanes<T> : kLeastPixels, workers);
+  ForEachBox<DenseKernel<T>>(boxes, workers, problem, lanes, weights, boxes.largest());
+}
+
+template void DenseForward<float>(const ConvProblem&, Lanes, Workers);
+template void DenseForward<double>(const ConvProblem&, Lanes, Workers);
+
+}  // namespace numr

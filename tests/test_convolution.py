@@ -1,0 +1,253 @@
+"""The convolutions' interface: arguments, layouts, edge cases, errors and Flax."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType
+
+import numr_jax as nx
+from tests.data import draw
+from tests.ops import assert_same, compiled_text, gradient_of
+from tests.test_sharding import make_mesh, place
+
+TARGETS = ["numr_conv", "numr_conv_input_gradient", "numr_conv_weight_gradient"]
+
+
+def normal(*shape, seed=0):
+    return draw(shape, "float32", seed=seed) / 2
+
+
+def kernels_in(text):
+    return [text.count(f'custom_call_target="{target}"') for target in TARGETS]
+
+
+@pytest.mark.parametrize(
+    ("padding", "pairs"),
+    [
+        ("VALID", [(0, 0), (0, 0)]),
+        ("Same", [(1, 1), (0, 1)]),
+        (2, [(2, 2), (2, 2)]),
+        ((1, 2), [(1, 1), (2, 2)]),
+        ([np.int64(1), [0, 3]], [(1, 1), (0, 3)]),
+        (np.array([[1, 0], [2, 3]]), [(1, 0), (2, 3)]),
+    ],
+)
+def test_forms_of_padding(padding, pairs):
+    x, w = normal(1, 2, 7, 8), normal(3, 2, 3, 3)
+    assert_same(
+        nx.conv2d(x, w, stride=[1, 2], padding=padding),
+        lax.conv_general_dilated(x, w, (1, 2), pairs),
+    )
+
+
+@pytest.mark.parametrize(
+    ("padding", "pair"), [((1, 2), (1, 2)), ([(1, 2)], (1, 2)), ((3,), (3, 3)), ("causal", (4, 0))]
+)
+def test_forms_of_padding_in_one_dimension(padding, pair):
+    x, w = normal(1, 2, 9), normal(3, 2, 3)
+    expected = lax.conv_general_dilated(x, w, (1,), [pair], rhs_dilation=(2,))
+    assert_same(nx.conv1d(x, w, padding=padding, dilation=2), expected)
+
+
+def test_cropping_one_side_and_padding_the_other():
+    x = normal(1, 15, 6, 8)
+    y = nx.conv2d(x, np.eye(15, dtype="f4")[..., None, None], padding=(0, (-5, 1)))
+    np.testing.assert_array_equal(y, np.pad(x[..., 5:], [(0, 0)] * 3 + [(0, 1)]))
+
+
+def test_any_number_of_batch_axes():
+    x, w = normal(2, 3, 4, 5, 6), normal(2, 4, 2, 2)
+    flat = nx.conv2d(x.reshape(6, 4, 5, 6), w)
+    assert_same(nx.conv2d(x, w), flat.reshape(2, 3, 2, 4, 5))
+    assert_same(nx.conv2d(x[1, 2], w), flat[5])
+    expected = gradient_of(nx.conv2d, [x, w])(x.reshape(6, 4, 5, 6), w)[1]
+    assert_same(gradient_of(nx.conv2d, [x, w])(x, w)[1], expected)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "padding", "y_shape"),
+    [
+        ((0, 2, 5), (3, 2, 2), 0, (0, 3, 4)),
+        ((1, 2, 2), (3, 2, 4), 0, (1, 3, 0)),
+        ((1, 2, 2), (3, 2, 1), -2, (1, 3, 0)),
+        ((1, 2, 5), (0, 2, 2), 0, (1, 0, 4)),
+        ((1, 0, 5), (3, 0, 2), 0, (1, 3, 4)),
+        ((1, 2, 0), (3, 2, 2), 2, (1, 3, 3)),
+    ],
+)
+def test_empty_arrays(x_shape, w_shape, padding, y_shape):
+    x, w, bias = jnp.ones(x_shape), jnp.ones(w_shape), jnp.full(w_shape[:1], 7.0)
+    y, pull_back = jax.vjp(lambda x, w: nx.conv1d(x, w, bias, padding=padding), x, w)
+    assert_same((y, *pull_back(y)), (jnp.full(y_shape, 7, "f4"), 0 * x, 0 * w))
+
+
+@pytest.mark.parametrize(
+    ("x_dtype", "w_dtype", "result", "native"),
+    [
+        ("bfloat16", "float32", "float32", True),
+        ("int32", "float16", "float16", True),
+        ("int8", "int32", "int32", False),
+        ("complex64", "float32", "complex64", False),
+    ],
+)
+def test_mixed_dtypes_promote(x_dtype, w_dtype, result, native):
+    arrays = jnp.array([[1, 2, 3]], x_dtype), jnp.array([[[1, 2]]], w_dtype), jnp.array([1], "int8")
+    y = nx.conv1d(*arrays)
+    assert (y.dtype, y.tolist()) == (result, [[6, 9]])
+    assert kernels_in(compiled_text(nx.conv1d, *arrays))[0] == native
+
+
+GENERAL = {
+    "no spatial axes": ((4, 3), (5, 3), {"window_strides": (), "padding": "VALID"}),
+    "1-D": (
+        (2, 9, 4),
+        (3, 2, 6),
+        {"dimension_numbers": ("NWC", "WIO", "NWC"), "feature_group_count": 2},
+    ),
+    "odd orders": ((3, 6, 2, 5), (3, 2, 4, 3), {"dimension_numbers": ("CHNW", "IWOH", "WNHC")}),
+    "batch groups": ((6, 3, 5, 5), (4, 3, 2, 2), {"batch_group_count": 2}),
+    "lower padding": ((1, 2, 5, 6), (3, 2, 2, 2), {"padding": "SAME_LOWER"}),
+    "a pair of precisions": ((1, 2, 5), (3, 2, 2), {"precision": (lax.Precision.HIGH,) * 2}),
+    "3-D": ((1, 2, 4, 4, 4), (3, 2, 2, 2, 2), {}),
+}
+
+
+@pytest.mark.parametrize(("x_shape", "w_shape", "options"), GENERAL.values(), ids=GENERAL)
+def test_as_in_lax(x_shape, w_shape, options):
+    inputs = normal(*x_shape), normal(*w_shape)
+    options = {"window_strides": [1] * (len(x_shape) - 2), "padding": "SAME"} | options
+    ours, stock = (lambda *a, m=m: m.conv_general_dilated(*a, **options) for m in (nx, lax))
+    assert_same(ours(*inputs), stock(*inputs))
+    gradient = gradient_of(ours, inputs)
+    assert_same(gradient(*inputs), gradient_of(stock, inputs)(*inputs))
+    assert kernels_in(compiled_text(gradient, *inputs)) == [len(x_shape) < 5] * 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "preferred"), [("bfloat16", "float32"), ("float32", "float64"), ("int8", "int32")]
+)
+def test_preferred_element_type(dtype, preferred):
+    with jax.enable_x64():
+        x, w = jnp.array([[[127, 3]]], dtype), jnp.array([[[127, 1]]], dtype)
+        y = nx.conv_general_dilated(x, w, (1,), "VALID", preferred_element_type=preferred)
+    assert (y.dtype, y.tolist()) == (preferred, [[[16132]]])
+
+
+def test_the_gradient_of_a_half_precision_bias_is_summed_widely():
+    x, w = jnp.zeros((1, 1, 4096), "bfloat16"), jnp.zeros((1, 1, 1), "bfloat16")
+    assert jax.grad(lambda b: nx.conv1d(x, w, b).astype("f4").sum())(w[0, 0]).tolist() == [4096]
+
+
+def test_shared_weights_get_no_gradient_per_example():
+    x, w = normal(77, 1, 2, 5), normal(3, 2, 2)
+    gradient = jax.grad(lambda w, x: jax.vmap(nx.conv1d, (0, None))(x, w).sum())
+    assert "f32[77,3,2," not in compiled_text(gradient, w, x).replace("77,1,", "77,")
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_data_parallel_gradients(kind, dtype):
+    inputs = [jnp.asarray(a, dtype) for a in (normal(8, 6, 6, 3), normal(3, 3, 3, 4), normal(4))]
+    gradient = gradient_of(lambda *a: nx.conv2d(*a, channels_last=True).astype("f4"), inputs)
+    expected, mesh = gradient(*inputs), make_mesh(kind)
+    sharded = place(inputs, mesh, [jax.P("x"), jax.P(), jax.P()])
+    with jax.set_mesh(mesh):
+        text = compiled_text(gradient, *sharded)
+        assert kernels_in(text) == [1, 1, 1]
+        assert "all-gather" not in text
+        actual = jax.jit(gradient)(*sharded)
+    widen = lambda arrays: [np.asarray(a, "f4") for a in arrays]  # noqa: E731
+    assert_same(widen(actual), widen(expected), 10 * float(jnp.finfo(dtype).eps) + 1e-5)
+
+
+def test_out_sharding():
+    mesh, (x, w) = make_mesh(AxisType.Explicit), (normal(4, 4, 6), normal(8, 4, 2))
+    with jax.set_mesh(mesh):
+        sharded = place([x, w], mesh, [jax.P("x"), jax.P("x")])
+        y = nx.conv_general_dilated(*sharded, (1,), "SAME", out_sharding=jax.P(None, "x"))
+    assert jax.typeof(y).sharding.spec == jax.P(None, "x", None)
+    assert_same(y, lax.conv_general_dilated(x, w, (1,), "SAME"))
+
+
+LAYERS = [
+    {"kernel_size": (3, 3)},
+    {"kernel_size": (3, 3), "feature_group_count": 16, "strides": 2, "padding": "CIRCULAR"},
+    {"kernel_size": (2, 2), "input_dilation": 2, "padding": 1},
+]
+
+
+def check_training(make_model):
+    """`make_model(hook)` gives parameters and a function of them and the images."""
+    x = normal(4, 12, 12, 16)
+    trained = []
+    for hook in (nx.conv_general_dilated, lax.conv_general_dilated):
+        parameters, apply = make_model(hook)
+        step = jax.jit(jax.value_and_grad(lambda p, apply=apply: jnp.mean((apply(p, x) - 1) ** 2)))
+        assert all(kernels_in(compiled_text(step, parameters))) == (hook is nx.conv_general_dilated)
+        history = []
+        for _ in range(3):
+            history.append(step(parameters))
+            parameters = jax.tree.map(lambda p, g: p - 0.5 * g, parameters, history[-1][1])
+        assert history[-1][0] < history[0][0]
+        trained.append(jax.tree.leaves(history))
+    assert_same(*trained)
+
+
+def test_flax_linen_trains_through_the_hook():
+    def make_model(hook):
+        model = nn.Sequential([nn.Conv(16, **layer, conv_general_dilated=hook) for layer in LAYERS])
+        return model.init(jax.random.key(0), normal(1, 12, 12, 16)), model.apply
+
+    check_training(make_model)
+
+
+def test_flax_nnx_trains_through_the_hook():
+    try:
+        from flax import nnx
+    except (AttributeError, ImportError) as error:
+        pytest.skip(f"this flax.nnx does not import on JAX {jax.__version__}: {error}")
+
+    def make_model(hook):
+        rngs = nnx.Rngs(0)
+        layers = (
+            nnx.Conv(16, 16, **layer, conv_general_dilated=hook, rngs=rngs) for layer in LAYERS
+        )
+        graph, state = nnx.split(nnx.Sequential(*layers))
+        return state, lambda state, x: nnx.merge(graph, state)(x)
+
+    check_training(make_model)
+
+
+X, W = np.zeros((1, 4, 5, 5), "f4"), np.zeros((6, 4, 3, 3), "f4")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: nx.conv2d(X[0, 0], W), r"at least 3 axes .* \(5, 5\)"),
+        (lambda: nx.conv1d(X, W), r"exactly 3.* \(6, 4, 3, 3\)"),
+        (lambda: nx.conv2d(X, W, groups=3), r"groups=3 .* 4 input channels"),
+        (lambda: nx.conv2d(X, W, groups=0), "groups=0"),
+        (lambda: nx.conv2d(X, W, groups=2), r"w must have 2 input channels .* \(6, 4, 3, 3\)"),
+        (lambda: nx.depthwise_conv2d(X, W[:4]), "w must have 1 input channels"),
+        (lambda: nx.conv2d(X, W, np.zeros(4)), r"bias must have shape \(6,\); got \(4,\)"),
+        (lambda: nx.conv2d(X, W, stride=(1, 0)), r"stride must be positive.* \(1, 0\)"),
+        (lambda: nx.conv2d(X, W, stride=(1, 1, 1)), "stride must be an int or 2"),
+        (lambda: nx.conv2d(X, W, dilation=0, padding="same"), "dilation must be positive"),
+        (lambda: nx.conv2d(X, W[:, :, :0]), r"window must be positive.* \(6, 4, 0, 3\)"),
+        (lambda: nx.conv2d(X, W, padding="causal"), "padding must be one of .* 'causal'"),
+        (lambda: nx.conv2d(X, W, padding=(1, 2, 3)), "padding must be"),
+        (lambda: nx.conv2d(X, W, padding=0.5), "padding must be"),
+        (lambda: nx.conv2d(X, W, padding=2**40), "padding must be below"),
+        (lambda: nx.conv_general_dilated(X, W, (0, 1), "SAME"), "stride must be positive"),
+        (lambda: nx.conv_general_dilated(X, W, (1, 1), "full"), "padding must be .* 'full'"),
+        (lambda: nx.conv_general_dilated(X, W[0], (1, 1), "SAME"), "equally many axes"),
+        (lambda: nx.conv_general_dilated(X, W[:, :3], (1, 1), "SAME"), "feature dimension"),
+    ],
+)
+def test_errors_name_the_cause(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
