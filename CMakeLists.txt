@@ -15,7 +15,8 @@ execute_process(
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE ffi)
 target_include_directories(settings SYSTEM INTERFACE "${JAXLIB_DIR}/include")
-target_compile_options(settings INTERFACE -Wall -Wextra -Wno-psabi -fopenmp-simd -ffp-contract=fast)
+target_compile_options(settings INTERFACE -Wall -Wextra -Wno-psabi -fopenmp-simd -ffp-contract=fast
+                                          -fno-math-errno)
 
 # Compiled once: threads, memory, and the handlers that check a call and pass it to a kernel.
 add_library(runtime OBJECT
@@ -24,6 +25,8 @@ add_library(runtime OBJECT
   ffi/cpu/parallel.cc
   ffi/cpu/conv/handlers.cc
   ffi/cpu/search/handlers.cc
+  ffi/cpu/solve/handlers.cc
+  ffi/cpu/solve/lapack.cc
   ffi/cpu/sort/handlers.cc)
 target_link_libraries(runtime PUBLIC settings)
 
@@ -46,6 +49,9 @@ set(KERNEL_SOURCES
   ffi/cpu/search/unique.cc
   ffi/cpu/search/unravel.cc
   ffi/cpu/search/where.cc
+  ffi/cpu/solve/by_matrix.cc
+  ffi/cpu/solve/lanes.cc
+  ffi/cpu/solve/solve.cc
   ffi/cpu/sort/bucket_sort.cc
   ffi/cpu/sort/cell_sort.cc
   ffi/cpu/sort/counting_sort.cc

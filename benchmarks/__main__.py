@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import convolution, searching, sorting
+from benchmarks import convolution, searching, solvers, sorting
 from benchmarks.measure import measure
 from benchmarks.report import progress_line, summary_table, write_docs
 from benchmarks.workload import Workload
 
-_FAMILIES = (sorting, searching, convolution)
+_FAMILIES = (sorting, searching, convolution, solvers)
 _MOST_DRAWS = 100_000  # so that a filter which matches nothing ends
 _WORST_SHOWN = 10
 

@@ -4,23 +4,49 @@ from numr_jax._bincount import bincount
 from numr_jax._conv import conv1d, conv2d, conv_general_dilated, depthwise_conv2d
 from numr_jax._nonzero import argwhere, count_nonzero, flatnonzero, nonzero, unravel_index
 from numr_jax._searchsorted import searchsorted
+from numr_jax._solvers import (
+    apply_lu_permutation,
+    backward_sub,
+    cholesky,
+    det,
+    det_from_lu,
+    forward_sub,
+    inv,
+    lu_factor,
+    lu_solve,
+    slogdet,
+    solve,
+    solve_triangular,
+)
 from numr_jax._sorting import argsort, sort, sort_with_indices, top_k
 from numr_jax._unique import count_unique, unique
 from numr_jax._where import where
 
 __all__ = [
+    "apply_lu_permutation",
     "argsort",
     "argwhere",
+    "backward_sub",
     "bincount",
+    "cholesky",
     "conv1d",
     "conv2d",
     "conv_general_dilated",
     "count_nonzero",
     "count_unique",
     "depthwise_conv2d",
+    "det",
+    "det_from_lu",
     "flatnonzero",
+    "forward_sub",
+    "inv",
+    "lu_factor",
+    "lu_solve",
     "nonzero",
     "searchsorted",
+    "slogdet",
+    "solve",
+    "solve_triangular",
     "sort",
     "sort_with_indices",
     "top_k",

@@ -40,7 +40,7 @@ def conv1d(
     >>> nx.conv1d(jnp.array([[1.0, 2, 3]]), jnp.ones((1, 1, 2)), padding="causal").tolist()
     [[1.0, 3.0, 5.0]]
     """
-    return _conv(x, w, bias, 1, *_hashable((stride, padding, dilation)), groups, channels_last)
+    return _conv(x, w, bias, 1, *_hashable((stride, padding, dilation, groups)), channels_last)
 
 
 def conv2d(
@@ -69,7 +69,7 @@ def conv2d(
     >>> nx.conv2d(jnp.ones((8, 3, 32, 32)), jnp.ones((16, 3, 3, 3)), stride=2, padding="same").shape
     (8, 16, 16, 16)
     """
-    return _conv(x, w, bias, 2, *_hashable((stride, padding, dilation)), groups, channels_last)
+    return _conv(x, w, bias, 2, *_hashable((stride, padding, dilation, groups)), channels_last)
 
 
 def depthwise_conv2d(
@@ -126,9 +126,9 @@ def conv_general_dilated(
 
 
 def _hashable(value: Any) -> Any:
-    if type(value) in (tuple, list):
+    if type(value) in (tuple, list, range, zip, map):
         return tuple(map(_hashable, value))
-    return _hashable(value.tolist()) if isinstance(value, np.ndarray | np.generic) else value
+    return _hashable(value.tolist()) if hasattr(value, "tolist") else value
 
 
 @partial(jax.jit, static_argnums=range(3, 9))
@@ -152,13 +152,16 @@ def _conv(
         (*lengths, channels), (*taps, per_group, filters) = x.shape[-rank - 1 :], w.shape
     else:
         (channels, *lengths), (filters, per_group, *taps) = x.shape[-rank - 1 :], w.shape
+    if groups is None and not channels:  # depthwise, with nothing to convolve
+        w, per_group = w[..., :0, :] if channels_last else w[:, :0], 0
     groups = max(channels, 1) if groups is None else as_integer("groups", groups)
+
     if groups < 1 or channels % groups or filters % groups:
         raise ValueError(
             f"groups={groups} must be positive and divide both the {channels} input channels and"
             f" the {filters} output channels; got {shapes}"
         )
-    if per_group != channels // groups and channels:
+    if per_group != channels // groups:
         raise ValueError(
             f"w must have {channels // groups} input channels for groups={groups}; got {shapes}"
         )
@@ -174,11 +177,7 @@ def _conv(
     geometry = Geometry(groups, channels, filters, *layouts, *[Axis(1, 1), *axes][-2:])  # type: ignore[call-arg, arg-type]
     dtype = jnp.result_type(*(array for array in (x, w, bias) if array is not None))
     x = x.astype(dtype).reshape(*x.shape[: -rank - 1], *geometry.x_shape)
-    w = (
-        (w if channels else w[..., :0, :] if channels_last else w[:, :0])
-        .astype(dtype)
-        .reshape(geometry.w_shape)
-    )
+    w = w.astype(dtype).reshape(geometry.w_shape)
     y = convolve(x, w, None if bias is None else bias.astype(dtype), geometry, dtype, None)
     return y if rank == 2 else y.squeeze(-3 if channels_last else -2)
 

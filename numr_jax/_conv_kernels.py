@@ -18,6 +18,8 @@ from numr_jax._arguments import is_native_float
 from numr_jax._conv_geometry import Geometry
 from numr_jax._kernel import Core, Kernel, Results, map_items
 
+_HIGHEST = ("highest", "float32", "f32_f32_f32", "f64_f64_f64")  # JAX's names for full precision
+
 # The operands of the kernel that gives each array.
 _OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
 
@@ -47,7 +49,7 @@ def convolve(
         )
     precision = precision or jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     levels = precision if isinstance(precision, tuple) else (precision,)
-    highest = any(str(level).lower().endswith(("highest", "float32")) for level in levels)
+    highest = any(getattr(level, "name", str(level)).lower() in _HIGHEST for level in levels)
     biases = [] if bias is None else [bias.astype(_arithmetic_dtype(dtype))]
     params = {"geometry": geometry, "dtype": dtype, "precision": precision, "winograd": not highest}
     return _KERNELS["y"](x, w, *biases, **params)[0]
@@ -78,7 +80,7 @@ def _differentiate(
     # Spreading the bias before rounding makes its gradient a sum in the wider type.
     for bias in (tangent for tangent in tangents[2:] if tangent is not None):
         terms.append(spread(_per_channel(bias, params["geometry"])).astype(result.dtype))
-    return [result], [spread(sum(terms[1:], terms[0]))]
+    return [result], [sum(terms[1:], terms[0])]
 
 
 def _transpose(

@@ -90,13 +90,24 @@ def _sum_slices(
     sharding = max((jax.typeof(x).sharding for x in operands), key=lambda s: sum(map(bool, s.spec)))
     names = [sharding.spec[axis] for axis in axes]
     sizes = [operands[0].shape[axis] for axis in axes]
-    counts = [
-        1 if _is_uncut(size, name, sharding.mesh) else math.gcd(size, partitions)
-        for size, name in zip(sizes, names, strict=True)
-    ]
+
+    def count_slices(size: int, name: Any) -> int:
+        if _is_uncut(size, name, sharding.mesh):
+            return 1
+        return math.gcd(size, partitions) if name else min(size, partitions)
+
+    counts = list(map(count_slices, sizes, names))
+    extras = [-size % count for size, count in zip(sizes, counts, strict=True)]
 
     def cut(x: jax.Array) -> jax.Array:
-        pairs = chain(*((count, size // count) for count, size in zip(counts, sizes, strict=True)))
+        if any(extra != 0 for extra in extras):  # zeros add nothing to the sums
+            x = jnp.pad(
+                x,
+                [(0, 0)] * batch_rank + [(0, n) for n in extras] + [(0, 0)] * (x.ndim - axes.stop),
+            )
+        pairs = chain(
+            *((count, x.shape[axis] // count) for count, axis in zip(counts, axes, strict=True))
+        )
         spec = jax.P(
             *jax.typeof(x).sharding.spec[:batch_rank], *chain(*((name, None) for name in names))
         )

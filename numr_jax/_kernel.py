@@ -167,8 +167,11 @@ class Kernel:
             else (self(*operands, **params), [None] * len(wanted))
         )
         kept = _select(results, wanted)
+
         return kept, [
-            ad.Zero(jax.typeof(result).to_tangent_aval()) if change is None else change
+            ad.Zero(jax.typeof(result).to_tangent_aval())
+            if change is None
+            else _spread_to(change, result)
             for result, change in zip(kept, _select(changes, wanted), strict=True)
         ]
 
@@ -246,6 +249,16 @@ def map_items(function: Callable[..., Any], batch_rank: int, *arrays: Any) -> An
             spec = jax.P(sharded.spec[0], *jax.typeof(items[i]).sharding.spec[1:])
             items[i] = jax.sharding.reshard(items[i], sharded.update(spec=spec))
     return jax.vmap(partial(map_items, function, batch_rank - 1), axes)(*items)
+
+
+def _spread_to(tangent: jax.Array, result: jax.Array) -> jax.Array:
+    """A tangent may lack batch axes that only operands without a tangent have."""
+    if tangent.shape == result.shape:
+        return tangent
+    sharding = jax.typeof(result).sharding
+    return jnp.broadcast_to(
+        tangent, result.shape, out_sharding=sharding if any(sharding.spec) else None
+    )
 
 
 def _sum_to(cotangent: jax.Array, aval: ShapedArray) -> jax.Array:

@@ -1,5 +1,6 @@
 """Loads the compiled kernels for this processor and registers them with XLA."""
 
+import functools
 import importlib
 import os
 
@@ -22,8 +23,17 @@ def _choose_instruction_set() -> str:
 
 INSTRUCTION_SET = _choose_instruction_set()
 
-for _name, _handler in (
-    importlib.import_module(f"_numr_jax.cpu_{INSTRUCTION_SET}").targets().items()
-):
+_MODULE = importlib.import_module(f"_numr_jax.cpu_{INSTRUCTION_SET}")
+
+for _name, _handler in _MODULE.targets().items():
     jax.ffi.register_ffi_target(_name, _handler, platform="cpu")
     jax.ffi.register_ffi_target_as_batch_partitionable(_name)
+
+
+@functools.cache
+def load_lapack() -> None:
+    """Hands SciPy's routines to the kernels. Importing it is slow, so that waits until needed."""
+    for module, routines in (("cython_lapack", ("getrf", "potrf")), ("cython_blas", ("trsm",))):
+        capsules = importlib.import_module(f"scipy.linalg.{module}").__pyx_capi__
+        for name in (prefix + routine for routine in routines for prefix in "sd"):
+            _MODULE.install_lapack(name, capsules[name])

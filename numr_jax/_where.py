@@ -59,12 +59,9 @@ def _differentiate(
     (result,) = _kernel(*operands, **params)
     if all(tangent is None for tangent in tangents[1:]):
         return [result], [None]
-    # A zero tangent is a scalar, so the others may lack some of the result's axes.
+
     dx, dy = (jnp.zeros((), result.dtype) if t is None else t for t in tangents[1:])
-    (change,) = _kernel(operands[0], dx, dy, **params)
-    if change.shape != result.shape:
-        change = jnp.broadcast_to(change, result.shape, out_sharding=jax.typeof(result).sharding)
-    return [result], [change]
+    return [result], _kernel(operands[0], dx, dy, **params)
 
 
 def _transpose(cotangent: jax.Array, condition: jax.Array, *_: Any, **params: Any) -> Results:

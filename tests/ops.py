@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy import linalg
 
 import numr_jax as nx
 from tests.data import draw
@@ -104,6 +105,27 @@ def stock_conv(
 def small(*shape):
     """Weights that keep the outputs of order one."""
     return lambda rng: normal(*shape)(rng) / 4
+
+
+def dominant(n):
+    """A well-conditioned matrix that still needs pivoting."""
+    return lambda rng: rng.permutation(normal(n, n)(rng) / 4 + 1.5 * np.eye(n, dtype="f4"))
+
+
+def positive(n):
+    return lambda rng: normal(n, n)(rng) / 4 + 2 * np.eye(n, dtype="f4")
+
+
+def stock_permute(b, pivots):
+    return b[jax.lax.linalg.lu_pivots_to_permutation(pivots, len(b))]
+
+
+def stock_det_from_lu(lu, pivots):
+    return jnp.diagonal(lu).prod() * (-1) ** (pivots != jnp.arange(len(lu))).sum()
+
+
+def solver(name, ours, stock, *makers):
+    return Op(name, f"numr_{name.split()[0]}", ours, stock, arrays(*makers))
 
 
 TRANSPOSED = {"window_strides": (1, 2), "padding": ((2, 1), (0, 1)), "lhs_dilation": (2, 3)}
@@ -213,6 +235,52 @@ OPS = [
         dimension_numbers=("NCHW", "HWIO", "NHWC"),
         **TRANSPOSED,
     ),
+    like(
+        nx.solve_triangular,
+        linalg.solve_triangular,
+        "numr_solve_triangular",
+        arrays(positive(5), normal(5, 2)),
+        trans="T",
+    ),
+    like(
+        nx.forward_sub,
+        partial(linalg.solve_triangular, lower=True),
+        "numr_solve_triangular",
+        arrays(positive(3), normal(3)),
+        unit_diagonal=True,
+    ),
+    like(
+        nx.backward_sub,
+        linalg.solve_triangular,
+        "numr_solve_triangular",
+        arrays(positive(6), normal(6)),
+    ),
+    like(
+        nx.lu_factor,
+        linalg.lu_factor,
+        "numr_lu_factor",
+        arrays(lambda rng: dominant(5)(rng)[:, :3]),
+    ),
+    solver(
+        "lu_solve",
+        lambda lu, p, b: nx.lu_solve((lu, p), b, 1),
+        lambda lu, p, b: linalg.lu_solve((lu, p), b, 1),
+        positive(4),
+        integers(0, 4, 4),
+        normal(4),
+    ),
+    solver("permute_rows", nx.apply_lu_permutation, stock_permute, normal(5, 2), integers(0, 5, 5)),
+    solver("det from LU", nx.det_from_lu, stock_det_from_lu, small(3, 3), integers(0, 3, 3)),
+    solver("solve", nx.solve, jnp.linalg.solve, dominant(5), normal(5, 2)),
+    solver("inv", nx.inv, jnp.linalg.inv, dominant(4)),
+    solver("det", nx.det, jnp.linalg.det, lambda rng: dominant(4)(rng) * 0.7),
+    solver(
+        "det and sign",
+        lambda a: tuple(nx.slogdet(a)),
+        lambda a: tuple(jnp.linalg.slogdet(a)),
+        dominant(6),
+    ),
+    like(nx.cholesky, jnp.linalg.cholesky, "numr_cholesky", arrays(positive(5)), upper=True),
 ]
 
 

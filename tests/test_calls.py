@@ -1,5 +1,7 @@
 """Plain calls: eager, jitted and in control flow, on every kind of input."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -54,7 +56,8 @@ def test_inputs_are_not_modified(op):
     assert_same(inputs, op.inputs(), tolerance=0)
 
 
-@for_ops([op for op in OPS if "sorter" not in op.name])
+# jax.scipy.linalg takes lists, and so do its counterparts.
+@for_ops([op for op in OPS if not re.search("sorter|_sub|triangular|lu_", op.name)])
 def test_lists_are_refused(op):
     first, *rest = op.make_inputs(0)
     with pytest.raises(TypeError, match="must be an array or a scalar; got list"):

@@ -111,6 +111,11 @@ GENERAL = {
     "batch groups": ((6, 3, 5, 5), (4, 3, 2, 2), {"batch_group_count": 2}),
     "lower padding": ((1, 2, 5, 6), (3, 2, 2, 2), {"padding": "SAME_LOWER"}),
     "a pair of precisions": ((1, 2, 5), (3, 2, 2), {"precision": (lax.Precision.HIGH,) * 2}),
+    "other sequences": (
+        (1, 2, 5, 6),
+        (3, 2, 2, 2),
+        {"window_strides": range(1, 3), "padding": [(np.int32(1), 1), (0, 2)]},
+    ),
     "3-D": ((1, 2, 4, 4, 4), (3, 2, 2, 2, 2), {}),
 }
 
@@ -161,6 +166,18 @@ def test_data_parallel_gradients(kind, dtype):
         actual = jax.jit(gradient)(*sharded)
     widen = lambda arrays: [np.asarray(a, "f4") for a in arrays]  # noqa: E731
     assert_same(widen(actual), widen(expected), 10 * float(jnp.finfo(dtype).eps) + 1e-5)
+
+
+def test_an_uneven_batch_is_not_gathered_for_the_weight_gradient():
+    mesh, (x, w) = make_mesh(AxisType.Auto), (normal(7, 2, 9), normal(3, 2, 2))
+
+    def loss(w, x):
+        return jnp.sin(nx.conv1d(lax.with_sharding_constraint(jnp.sin(x), jax.P("x")), w)).sum()
+
+    expected = jax.grad(lambda w: jnp.sin(nx.conv1d(jnp.sin(x), w)).sum())(w)
+    with jax.set_mesh(mesh):
+        assert "all-gather" not in compiled_text(jax.grad(loss), w, x)
+        assert_same(jax.jit(jax.grad(loss))(w, x), expected)
 
 
 def test_out_sharding():

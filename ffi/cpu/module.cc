@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 
 #include "cpu/call.h"
+#include "cpu/solve/lapack.h"
 
 NB_MODULE(NUMR_MODULE, module) {
   module.def("targets", [] {
@@ -10,5 +11,8 @@ NB_MODULE(NUMR_MODULE, module) {
       targets[target.name] = nanobind::capsule(target.handler);
     }
     return targets;
+  });
+  module.def("install_lapack", [](const char* name, nanobind::capsule routine) {
+    numr::lapack::Install(name, routine.data());
   });
 }

@@ -41,6 +41,7 @@ void ForEachPhase(const ConvProblem& problem, Visit visit) {
       phase.w = problem.w.Every(kRow, rows.first_weight, rows.weight_step)
                     .Every(kColumn, columns.first_weight, columns.weight_step);
       phase.y = problem.y.Every(kRow, i, row_phases).Every(kColumn, j, column_phases);
+      phase.y.gaps_are_idle = problem.y.strides[kColumn] == 1 && column_phases == 2;
       problem.y.dtype.bytes == 8 ? visit.template operator()<double>(WithLongRows(phase))
                                  : visit.template operator()<float>(WithLongRows(phase));
     }

@@ -11,6 +11,7 @@ namespace {
 
 struct CopyAxis {
   int64_t size = 1, from = 0, to = 0;
+  bool gaps_are_idle = false;
 };
 
 template <int kCount, int kFirst>
@@ -47,8 +48,9 @@ NUMR_INLINE void CopyRows(const From* from, To* to, CopyAxis rows, CopyAxis row,
                     : in_steps.template operator()<kLong, 0>();
   } else if (row.to == 1 && row.size >= kShort && row.from == 1) {
     in_steps.template operator()<kShort, 1>();
-  } else if (std::is_same_v<From, To> && row.to == 2 && row.from == 1 && row.size > kLanes<To>) {
-    // The elements between belong to another phase, which is not being written at the same time.
+  } else if (std::is_same_v<From, To> && row.gaps_are_idle && row.to == 2 && row.from == 1 &&
+             row.size > kLanes<To>) {
+    // Whole vectors are stored, with the elements between written back as they were.
     constexpr int kHalf = kLanes<To> / 2;
     for (int64_t r = 0; r < rows.size; ++r, from += rows.from, to += rows.to) {
       int64_t i = 0;
@@ -122,7 +124,7 @@ void Copy(const View& from, const View& to, const Extents& extents) {
     if (extents[axis] == 1) continue;
     int at = rank++;
     for (; at > 0 && axes[at - 1].to > to.strides[axis]; --at) axes[at] = axes[at - 1];
-    axes[at] = {extents[axis], from.strides[axis], to.strides[axis]};
+    axes[at] = {extents[axis], from.strides[axis], to.strides[axis], to.gaps_are_idle};
   }
   int last = 0;
   for (int i = 1; i < rank; ++i) {

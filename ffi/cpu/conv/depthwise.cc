@@ -2,9 +2,9 @@
 // plain product, so this kernel reuses them along the window: a run of outputs slides along one
 // axis, and each input vector serves every tap that passes over it. Such taps form a chain.
 //
-//   lanes    outputs slide along                  padding
-//   groups   columns                              skipped in the kernel, if the input is read in
-//   place pixels   rows, or else the vectors of a row   in the Window's copy
+// With groups in the lanes, outputs slide along the columns, and an input of the right dtype and
+// layout is read in place, its padding skipped. With pixels in the lanes, they slide along the rows
+// or, if those are few, along the vectors of a row, in the Window's padded copy.
 //
 // Little arithmetic is left to hide memory behind, so each box prefetches the next.
 #include "cpu/conv/output_box.h"
@@ -54,7 +54,8 @@ NUMR_INLINE void Run(const Slide& slide, const T* x, const T* w, Vec<T> bias, T*
       const T* at = x + chain.x;
       uint64_t place = position + chain.along;
       Unroll<kRun + kTaps - 1>([&](auto i) NUMR_INLINE_LAMBDA {
-        Vec<T> input = Load(!kClipped || place < slide.length ? at : kZeros);
+        const bool exists = !kClipped || ((place < slide.length) & (i < count + kTaps - 1));
+        Vec<T> input = Load(exists ? at : kZeros);
         KeepInRegister(input);
         Unroll<kTaps>([&](auto k) NUMR_INLINE_LAMBDA {
           if constexpr (0 <= i - k && i - k < kRun) sums[i - k] += input * weights[k];

@@ -33,7 +33,6 @@ class PackedWeights {
         Pixels(g.output()) <= kMostPixelsUnpacked) {
       view_.strides[lanes] = kLanes<T>;
       unpacked_ = true;
-
       return;
     }
     view_ = View::Of(storage_.Reserve(panels * panel), strides);

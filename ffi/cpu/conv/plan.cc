@@ -41,7 +41,6 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
       arithmetic(g.groups, 1.15) + (g.out_channels - 1) * inputs * kCopy +
       moving(false, false, spaced_columns || (!y_planar && g.out_channels > 1));
   // Pixel vectors are mostly unaligned, which matters where each load serves few multiply-adds.
-
   const double by_pixels = arithmetic(g.columns.output, for_weight_gradient  ? 1.7
                                                         : g.out_channels < 4 ? 1.2
                                                                              : 1.03) +

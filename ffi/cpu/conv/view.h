@@ -10,6 +10,8 @@ struct View {
   std::byte* data;
   DType dtype;
   Extents strides;
+  // Whether a stride of 2 skips only elements that no thread is writing, such as another phase's.
+  bool gaps_are_idle = false;
 
   template <typename T>
   static View Of(T* data, const Extents& strides) {
@@ -24,7 +26,9 @@ struct View {
   int64_t Offset(const Extents& at) const {
     return std::inner_product(at.begin(), at.end(), strides.begin(), int64_t{0});
   }
-  View At(const Extents& at) const { return {data + Offset(at) * dtype.bytes, dtype, strides}; }
+  View At(const Extents& at) const {
+    return {data + Offset(at) * dtype.bytes, dtype, strides, gaps_are_idle};
+  }
 
   // Elements `first`, `first` + `step`, and so on along one axis.
   View Every(int axis, int64_t first, int64_t step) const {

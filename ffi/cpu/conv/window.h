@@ -21,8 +21,8 @@ enum class Aliasing {
   kEvenIfPadded,  // the kernel itself must stay within the input
 };
 
-// Presents the input that a box of outputs reads: in the arithmetic's type and the wanted layout,
-// with its padding in place, so that no kernel has an edge case.
+// Presents the input that a box of outputs reads, in the arithmetic's type and the wanted layout.
+// A copy includes the padding, but only the elements that the box's own taps read.
 //
 // In a planar window, neighbouring outputs read neighbouring elements whatever the stride. A whole
 // vector may be read at any element; lanes past the box's end hold junk.

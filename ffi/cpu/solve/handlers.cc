@@ -1,0 +1,184 @@
+// The solver family's FFI targets. Each describes its stages as a SolveProblem.
+#include <algorithm>
+
+#include "cpu/call.h"
+#include "cpu/memory.h"
+#include "cpu/solve/solve.h"
+
+namespace numr {
+namespace {
+
+// Collects a call's arrays, and checks them against each other.
+class Builder {
+ public:
+  Builder(const Call& call, SolveProblem::Method method)
+      : call_(call), problem_{method, 0, 0, 0, 0} {}
+
+  SolveProblem* operator->() { return &problem_; }
+
+  Builder& A(int position, bool square = true) {
+    const Array& a = operands_[0].emplace(Floats(call_.Operand(position), 2));
+    problem_.rows = a.Rows(1).length, problem_.columns = a.Rows().length;
+    Require(!square || problem_.rows == problem_.columns, "the matrix is not square");
+    problem_.a = a.elements();
+    return *this;
+  }
+
+  Builder& B(int position) {
+    const Array& b = operands_[1].emplace(Floats(call_.Operand(position), 2));
+    if (!operands_[0]) problem_.rows = problem_.columns = b.Rows(1).length;
+    Require(b.Rows(1).length == problem_.rows, "the right sides do not match the matrix");
+    problem_.right_sides = b.Rows().length;
+    problem_.b = b.elements();
+    return *this;
+  }
+
+  Builder& Pivots(int position) {
+    const Array& pivots = operands_[2].emplace(call_.Operand(position));
+    problem_.pivot_count = pivots.Rows().length;
+    Require(pivots.dtype == kPivotType && (operands_[0] ? problem_.pivot_count == problem_.rows
+                                                        : problem_.pivot_count <= problem_.rows),
+            "the pivots do not match the matrix");
+    problem_.pivots = pivots.elements();
+    return *this;
+  }
+
+  Output Result(int position, std::initializer_list<int64_t> core, bool pivots = false) {
+    const auto result = call_.Result(position);
+    if (!result) return {};
+    const Dims batch = Batched{*result, int(core.size())}.batch();
+    Require(result->dtype == (pivots ? kPivotType : *dtype_) &&
+                std::ranges::equal(result->dims.last(core.size()), core) &&
+                (!batch_ || std::ranges::equal(batch_->dims, batch)),
+            "a result does not match the operands");
+    batch_ = {result->dtype, batch, nullptr};
+    return result->elements();
+  }
+
+  void RunForX() {
+    problem_.x = Result(0, {problem_.rows, problem_.right_sides});
+    Run();
+  }
+
+  void Run() {
+    Require(batch_.has_value(), "no result is wanted");
+    const std::vector<int64_t> ones(batch_->dims.size(), 1);
+    const Array absent{{}, ones, nullptr};
+    const auto operand = [&](int i, int rank) {
+      return operands_[i] ? Batched{*operands_[i], rank} : Batched{absent, 0};
+    };
+    const Broadcast batch =
+        call_.BatchOf({*batch_, 0}, {operand(0, 2), operand(1, 2), operand(2, 1)});
+    const Dims matrices = operand(0, 2).batch();
+    if (problem_.method != problem_.kLu || !problem_.b ||
+        Product(matrices) * batch.Run(1) >= batch.size() || problem_.rows == 0) {
+      return Solve(problem_, dtype_->bytes, batch, call_.workers());
+    }
+    // Items that share a matrix are not adjacent, so the factors are kept to make each only once.
+    RawScratch factors, pivots;
+    SolveProblem factoring{problem_.kLu, problem_.rows, problem_.rows, 0, 0};
+    factoring.a = problem_.a;
+    problem_.a = factoring.factors = factors.Reserve(operands_[0]->size(), dtype_->bytes);
+    problem_.pivots = factoring.new_pivots = pivots.Reserve(Product(matrices) * problem_.rows, 4);
+    Solve(factoring, dtype_->bytes, Broadcast(matrices, {&matrices, 1}), call_.workers());
+    problem_.method = problem_.kFactored, problem_.pivot_count = problem_.rows;
+    Solve(problem_, dtype_->bytes,
+          call_.BatchOf({*batch_, 0}, {operand(0, 2), operand(1, 2), operand(0, 2)}),
+          call_.workers());
+  }
+
+ private:
+  static constexpr DType kPivotType{DType::kSigned, 4};
+
+  Array Floats(Array array, size_t rank) {
+    Require(array.dtype.is_float() && array.dtype.bytes >= 4 &&
+                dtype_.value_or(array.dtype) == array.dtype && array.dims.size() >= rank,
+            "matrices must be all float32 or all float64");
+    dtype_ = array.dtype;
+    return array;
+  }
+
+  const Call& call_;
+  SolveProblem problem_;
+  std::optional<Array> operands_[3];  // a, b and the pivots
+  std::optional<Array> batch_;        // has the results' batch axes
+  std::optional<DType> dtype_;
+};
+
+// (a, b) -> x
+void HandleTriangular(const Call& call) {
+  Builder problem(call, SolveProblem::kTriangular);
+  problem->transposed = call.Attribute("transposed");
+  problem->lower = call.Attribute("lower");
+  problem->unit_diagonal = call.Attribute("unit_diagonal");
+  problem.A(0).B(1).RunForX();
+}
+
+// (a, b) -> x
+void HandleSolve(const Call& call) { Builder(call, SolveProblem::kLu).A(0).B(1).RunForX(); }
+
+// (lu, b, pivots[, a]) -> x. The matrix itself is there for derivatives alone.
+void HandleLuSolve(const Call& call) {
+  Builder problem(call, SolveProblem::kFactored);
+  problem->transposed = call.Attribute("transposed");
+  problem.A(0).B(1).Pivots(2).RunForX();
+}
+
+// (b, pivots) -> x
+void HandlePermute(const Call& call) {
+  Builder problem(call, SolveProblem::kPermute);
+  problem->transposed = call.Attribute("transposed");
+  problem.B(0).Pivots(1).RunForX();
+}
+
+// a -> its inverse, or its cofactors
+template <bool kCofactors>
+void HandleInverse(const Call& call) {
+  Builder problem(call, SolveProblem::kLu);
+  problem->right_sides = problem.A(0)->rows;
+  problem->cofactors = problem->transposed = kCofactors;
+  problem.RunForX();
+}
+
+// a -> (lu, pivots)
+void HandleLu(const Call& call) {
+  Builder problem(call, SolveProblem::kLu);
+  problem.A(0, false);
+  problem->factors = problem.Result(0, {problem->rows, problem->columns});
+  problem->new_pivots = problem.Result(1, {std::min(problem->rows, problem->columns)}, true);
+  problem.Run();
+}
+
+// a -> l
+void HandleCholesky(const Call& call) {
+  Builder problem(call, SolveProblem::kCholesky);
+  problem.A(0);
+  problem->symmetrize = call.Attribute("symmetrize");
+  problem->factors = problem.Result(0, {problem->rows, problem->rows});
+  problem.Run();
+}
+
+// a, or (lu, pivots) -> (determinant, its mantissa, its exponent)
+void HandleDeterminant(const Call& call) {
+  const bool factored = call.operand_count() > 1;
+  Builder problem(call, factored ? SolveProblem::kFactored : SolveProblem::kLu);
+  problem.A(0);
+  if (factored) problem.Pivots(1);
+  problem->determinant = problem.Result(0, {});
+  problem->mantissa = problem.Result(1, {});
+  problem->exponent = problem.Result(2, {});
+  problem.Run();
+}
+
+const Registration<HandleTriangular> kTriangular("numr_solve_triangular");
+const Registration<HandleSolve> kSolve("numr_solve");
+const Registration<HandleLuSolve> kLuSolve("numr_lu_solve");
+const Registration<HandlePermute> kPermute("numr_permute_rows");
+const Registration<HandleInverse<false>> kInverse("numr_inv");
+const Registration<HandleInverse<true>> kCofactors("numr_cofactors");
+const Registration<HandleLu> kLu("numr_lu_factor");
+const Registration<HandleCholesky> kCholesky("numr_cholesky");
+const Registration<HandleDeterminant> kDeterminant("numr_det");
+
+}  // namespace
+}  // namespace numr

@@ -1,0 +1,143 @@
+// A vector's worth of matrices is transposed so that each lane holds one, goes through all stages
+// of the problem in the L1 cache, and is transposed back. Lanes never mix, so a singular or NaN
+// matrix cannot affect its neighbours.
+#include "common/shapes.h"
+#include "cpu/memory.h"
+#include "cpu/solve/determinant.h"
+#include "cpu/solve/regimes.h"
+#include "cpu/transpose.h"
+
+namespace numr {
+namespace {
+
+// The items of one operand that the lanes hold. Spare lanes repeat the last.
+template <typename T>
+struct LaneItems {
+  int64_t items[kLanes<T>];
+  bool consecutive;
+};
+
+template <typename T>
+[[gnu::noinline]] void Gather(const T* array, const LaneItems<T>& lanes, int64_t size,
+                              Vec<T>* out) {
+  T* const to = reinterpret_cast<T*>(out);
+  if (lanes.consecutive)
+    return Transpose(array + lanes.items[0] * size, size, kLanes<T>, size, to, kLanes<T>);
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    for (int64_t i = 0; i < size; ++i)
+      to[i * kLanes<T> + lane] = array[lanes.items[lane] * size + i];
+  }
+}
+
+template <typename T>
+[[gnu::noinline]] void Scatter(const Vec<T>* in, int64_t size, int64_t count, T* out) {
+  Transpose(reinterpret_cast<const T*>(in), kLanes<T>, size, count, out, size);
+}
+
+// Leaves the lower factor in a, or NaNs in its place.
+template <typename V>
+NUMR_INLINE void CholeskyInPlace(V* a, int64_t n, bool symmetrize) {
+  for (int64_t i = 0; i < n; ++i) {
+    for (int64_t j = i + 1; j < n; ++j)
+      a[i * n + j] = symmetrize ? (a[i * n + j] + a[j * n + i]) / 2 : a[j * n + i];
+  }
+  FactorCholesky(a, n, n);
+  const V poison = a[n * n - 1] > 0 ? V{} : V{} + NAN;
+  for (int64_t i = 0; i < n; ++i) {
+    for (int64_t j = i; j < n; ++j) a[j * n + i] = std::exchange(a[i * n + j], V{}) + poison;
+  }
+}
+
+// kSize, unless 0, is the matrices' size: the smallest are dominated by their loops' overhead.
+template <typename T, int kSize>
+void SolveGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, int64_t end) {
+  using V = Vec<T>;
+  const int64_t rows = kSize ? kSize : p.rows, columns = kSize ? kSize : p.columns,
+                width = p.right_sides;
+  const int64_t steps = std::min(rows, columns), size = rows * columns;
+  Scratch<T> storage;
+  V* const a =
+      reinterpret_cast<V*>(storage.Reserve(((p.a ? size : 0) + rows * width + rows) * kLanes<T>));
+  V *const b = a + (p.a ? size : 0), *const pivots = b + rows * width;
+  const Broadcast::Axis inner = batch.axis(0);
+  for (int64_t first = begin * kLanes<T>; first < std::min(end * kLanes<T>, batch.size());
+       first += kLanes<T>) {
+    const int64_t count = std::min<int64_t>(kLanes<T>, batch.size() - first);
+    const bool one_run = count == kLanes<T> &&
+                         (inner.size == batch.size() || first % inner.size + count <= inner.size);
+    const auto starts = batch.Items(first);
+    const auto items_of = [&](int operand) {
+      LaneItems<T> lanes;
+      lanes.consecutive = one_run && inner.strides[operand] == 1;
+      lanes.items[0] = starts[operand];
+      for (int i = 1; i < kLanes<T> && !lanes.consecutive; ++i)
+        lanes.items[i] = batch.Items(first + std::min<int64_t>(i, count - 1))[operand];
+      return lanes;
+    };
+
+    if (p.a) Gather(p.a.as<T>(), items_of(0), size, a);
+    if (p.pivots) {
+      const LaneItems<T> lanes = items_of(2);
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        const int32_t* const given =
+            p.pivots.as<int32_t>() +
+            (lanes.consecutive ? lanes.items[0] + lane : lanes.items[lane]) * p.pivot_count;
+        for (int64_t k = 0; k < p.pivot_count; ++k)
+          pivots[k][lane] = CheckedPivot(given[k], k, rows);
+      }
+    }
+    if (p.method == p.kLu) FactorLu(a, columns, rows, columns, pivots);
+    if (p.method == p.kCholesky) CholeskyInPlace(a, rows, p.symmetrize);
+    if (p.factors) Scatter<T>(a, size, count, p.factors.as<T>() + first * size);
+    for (int64_t lane = 0; p.new_pivots && lane < count; ++lane) {
+      for (int64_t k = 0; k < steps; ++k)
+        p.new_pivots.as<int32_t>()[(first + lane) * steps + k] = pivots[k][lane];
+    }
+    const Matrix<const V> factors{a, columns};
+    ScaledProduct<T> determinant;
+    if (p.wants_determinant()) {
+      determinant = Determinant<T>(factors, pivots, rows);
+      WriteDeterminants(p, determinant, first, count);
+    }
+    if (!p.x) continue;
+
+    if (p.b) {
+      Gather(p.b.as<T>(), items_of(1), rows * width, b);
+    } else {
+      std::fill_n(b, size, V{});
+      for (int64_t i = 0; i < rows; ++i) b[i * rows + i] = Splat(T{1});
+    }
+    ApplyFactors(p, factors, pivots, rows, b, width,
+                 [&](Matrix<const V> triangle, bool lower, bool unit)
+                     NUMR_INLINE_LAMBDA { Substitute(triangle, rows, lower, unit, b, width); });
+    V overflow{};
+    for (int64_t i = 0; p.cofactors && i < size; ++i)
+      overflow += b[i] * 0, b[i] = determinant.Times(b[i]);
+    T* const x = p.x.as<T>() + first * rows * width;
+    Scatter<T>(b, rows * width, count, x);
+    for (int64_t lane = 0; p.cofactors && lane < count; ++lane) {
+      if (overflow[lane] == 0 || !std::isfinite(determinant.mantissa()[lane])) continue;
+      SingularCofactors([&](int64_t i, int64_t j) { return factors(i, j)[lane]; },
+                        [&](int64_t k) { return int32_t(pivots[k][lane]); }, rows, x + lane * size);
+    }
+  }
+}
+
+}  // namespace
+
+template <typename T>
+void SolveInLanes(const SolveProblem& problem, const Broadcast& batch, Workers workers) {
+  const int64_t n = problem.rows == problem.columns ? problem.rows : 0;
+  const auto solve = n == 2   ? SolveGroups<T, 2>
+                     : n == 3 ? SolveGroups<T, 3>
+                     : n == 4 ? SolveGroups<T, 4>
+                              : SolveGroups<T, 0>;
+  const int64_t groups = CeilDiv(batch.size(), kLanes<T>);
+  ParallelRanges(workers.For(groups * SolveWork(problem, problem.right_sides)), groups, 1,
+                 [&](int64_t begin, int64_t end) { solve(problem, batch, begin, end); });
+}
+
+template void SolveInLanes<float>(const SolveProblem&, const Broadcast&, Workers);
+template void SolveInLanes<double>(const SolveProblem&, const Broadcast&, Workers);
+
+}  // namespace numr

@@ -1,0 +1,25 @@
+// The two ways to run a batch, which solve.cc chooses between. Neither sees an empty batch.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/solve/solve.h"
+
+namespace numr {
+
+// Many small matrices: one per SIMD lane.
+template <typename T>
+void SolveInLanes(const SolveProblem& problem, const Broadcast& batch, Workers workers);
+
+// One matrix at a time, each with all the right sides that share it.
+template <typename T>
+void SolveByMatrix(const SolveProblem& problem, const Broadcast& batch, Workers workers);
+
+// Rough, for one matrix, in multiply-adds.
+inline int64_t SolveWork(const SolveProblem& p, int64_t right_sides) {
+  const bool factors = p.method == p.kLu || p.method == p.kCholesky;
+  const int64_t size = p.method == p.kPermute ? p.rows : p.rows * p.columns;
+  return size * ((factors ? std::min(p.rows, p.columns) / 3 : 0) + right_sides + 8) + 100;
+}
+
+}  // namespace numr

@@ -1,0 +1,43 @@
+// The solver family's entry point.
+#pragma once
+
+#include "common/broadcast.h"
+#include "common/dtype.h"
+#include "cpu/parallel.h"
+
+namespace numr {
+
+// Every solver is some of these stages, run on a matrix while it is in the cache. Matrices are
+// row-major float32 or float64, and pivots are int32 row swaps. Null arrays are absent.
+struct SolveProblem {
+  // What becomes of `a`, and so how `b` is solved for.
+  enum Method {
+    kTriangular,  // a is a triangle
+    kFactored,    // a and `pivots` are an LU factorisation
+    kLu,          // a is factored with partial pivoting
+    kCholesky,    // a is factored, and there is no b
+    kPermute,     // there is no a: b's rows are swapped
+  };
+
+  Method method;
+  int64_t rows, columns;  // of a; square unless only factored by kLu
+  int64_t pivot_count;
+  int64_t right_sides;  // columns of b and x
+  bool transposed = false;
+  bool lower = false, unit_diagonal = false;  // kTriangular
+  bool symmetrize = false;                    // kCholesky; otherwise it reads the lower triangle
+  bool cofactors = false;                     // kLu: x is multiplied by the determinant
+
+  // The batch's operands, in this order. Without b, x solves for the identity.
+  Input a = {}, b = {}, pivots = {};
+
+  Output x = {}, factors = {}, new_pivots = {};
+  Output determinant = {};
+  Output mantissa = {}, exponent = {};  // of the determinant, which cannot overflow in this form
+
+  bool wants_determinant() const { return determinant || mantissa || exponent || cofactors; }
+};
+
+void Solve(const SolveProblem& problem, int float_bytes, const Broadcast& batch, Workers workers);
+
+}  // namespace numr

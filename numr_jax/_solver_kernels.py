@@ -1,0 +1,222 @@
+"""The solvers' kernels and their derivatives. Right sides are matrices, and dtypes are native.
+
+Every derivative is written with these same kernels, and reuses the factors of the primal.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy import linalg
+
+from numr_jax._kernel import Core, Kernel, Results
+
+Arrays = Sequence[jax.Array]
+
+
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """XLA is slow at batches of tiny products, but fuses a sum of a few outer products well."""
+    if isinstance(a.shape[-1], int) and 0 < a.shape[-1] <= 4:
+        terms = (a[..., :, i, None] * b[..., None, i, :] for i in range(a.shape[-1]))
+        return sum(terms, jnp.zeros((), a.dtype))
+    if b.shape[-1] == 1 and a.shape[:-2] == b.shape[:-2]:
+        return (a * b.mT).sum(-1, keepdims=True)
+    return jnp.matmul(a, b, precision="highest")
+
+
+def _like_b(a: Core, b: Core, *_: Core, **__: Any) -> list[Core]:
+    return [Core(b.shape, b.dtype)]
+
+
+def _like_a(a: Core, *_: Core, **__: Any) -> list[Core]:
+    return [Core(a.shape, a.dtype)]
+
+
+def _residual(
+    x: jax.Array, da: jax.Array | None, db: jax.Array | None, transposed: bool
+) -> jax.Array:
+    """From a x = b follows a dx = db - da x. This is that right side."""
+    if da is None:
+        return db  # type: ignore[return-value]
+    change = matmul(da.mT if transposed else da, x)
+    return -change if db is None else db - change
+
+
+def _transpose_solver(
+    kernel: Kernel,
+    position: int,
+    cotangent: jax.Array,
+    *operands: Any,
+    transposed: bool,
+    **params: Any,
+) -> Results:
+    """For a kernel that is linear in the operand at `position`."""
+    given = [cotangent if i == position else operand for i, operand in enumerate(operands)]
+    (result,) = kernel(*given, transposed=not transposed, **params)
+    return [result if i == position else None for i in range(len(operands))]
+
+
+def _differentiate_triangular(
+    operands: Arrays, tangents: Results, **params: Any
+) -> tuple[Results, Results]:
+    (x,), (da, db) = triangular(*operands, **params), tangents
+    if da is not None:
+        offset = int(params["unit_diagonal"])
+        da = jnp.tril(da, -offset) if params["lower"] else jnp.triu(da, offset)
+    return [x], triangular(operands[0], _residual(x, da, db, params["transposed"]), **params)
+
+
+triangular: Kernel = Kernel(
+    "solve_triangular",
+    ranks=(2, 2),
+    results=_like_b,
+    reference=lambda a, b, *, transposed, wanted, **options: [
+        lax.linalg.triangular_solve(a, b, left_side=True, transpose_a=transposed, **options)
+    ],
+    jvp=_differentiate_triangular,
+    transpose=lambda *arrays, **params: _transpose_solver(triangular, 1, *arrays, **params),
+)
+
+
+def checked_pivots(pivots: jax.Array, rows: int) -> jax.Array:
+    """A pivot outside the matrix swaps nothing."""
+    own = jnp.arange(pivots.shape[-1], dtype=pivots.dtype)
+    return jnp.where(
+        (pivots >= 0) & (pivots < rows), pivots, jnp.expand_dims(own, range(pivots.ndim - 1))
+    )
+
+
+def _stock_permute(b: jax.Array, pivots: jax.Array, *, transposed: bool, **_: Any) -> Results:
+    order = lax.linalg.lu_pivots_to_permutation(checked_pivots(pivots, len(b)), len(b))
+    return [b[jnp.argsort(order) if transposed else order]]
+
+
+permute_rows: Kernel = Kernel(
+    "permute_rows",
+    ranks=(2, 1),
+    results=_like_a,
+    reference=_stock_permute,
+    jvp=lambda x, dx, **params: (permute_rows(*x, **params), permute_rows(dx[0], x[1], **params)),
+    transpose=lambda *arrays, **params: _transpose_solver(permute_rows, 0, *arrays, **params),
+)
+
+
+def _differentiate_lu(operands: Arrays, tangents: Arrays, **_: Any) -> tuple[Results, Results]:
+    """From P a = L U follows inv(L) P da inv(U) = inv(L) dL + dU inv(U): two disjoint triangles.
+
+    A rectangular factor is completed to a square one with the identity.
+    """
+    lu, pivots = lu_factor(*operands, wanted=(True, True))
+    steps = pivots.shape[-1]
+
+    def completed(part: jax.Array, size: int, first_one: int) -> jax.Array:
+        widths = [(0, 0)] * (lu.ndim - 2) + [(0, size - n) for n in part.shape[-2:]]
+        ones = jnp.diag(jnp.arange(size) >= first_one).astype(lu.dtype)
+        return jnp.pad(part, widths) + jnp.expand_dims(ones, range(lu.ndim - 2))
+
+    l = completed(jnp.tril(lu[..., :steps], -1), lu.shape[-2], 0)
+    u = completed(jnp.triu(lu[..., :steps, :]), lu.shape[-1], steps)
+    (change,) = permute_rows(tangents[0], pivots, transposed=False)
+    (change,) = triangular(l, change, transposed=False, lower=True, unit_diagonal=True)
+    (change,) = triangular(u, change.mT, transposed=True, lower=False, unit_diagonal=False)
+    return (lu, pivots), (matmul(l, jnp.tril(change.mT, -1)) + matmul(jnp.triu(change.mT), u), None)
+
+
+lu_factor: Kernel = Kernel(
+    "lu_factor",
+    ranks=(2,),
+    results=lambda a, **_: [*_like_a(a), Core((jax.core.min_dim(*a.shape),), np.int32)],
+    reference=lambda a, **_: lax.linalg.lu(a)[:2],
+    jvp=_differentiate_lu,
+)
+
+
+def _differentiate_lu_solve(
+    operands: Arrays, tangents: Results, **params: Any
+) -> tuple[Results, Results]:
+    lu, _, pivots, *a = operands
+    (x,), (dlu, db, _, *given) = lu_solve(*operands, **params), tangents
+    da = given[0] if a else None
+    if dlu is not None and not a:
+        identity = jnp.expand_dims(jnp.eye(lu.shape[-1], dtype=lu.dtype), range(lu.ndim - 2))
+        change = matmul(jnp.tril(dlu, -1), jnp.triu(lu)) + matmul(
+            jnp.tril(lu, -1) + identity, jnp.triu(dlu)
+        )
+        (da,) = permute_rows(change, pivots, transposed=True)
+    return [x], lu_solve(lu, _residual(x, da, db, params["transposed"]), pivots, *a, **params)
+
+
+def _stock_lu_solve(
+    lu: jax.Array, b: jax.Array, pivots: jax.Array, *_: Any, transposed: bool, **__: Any
+) -> Results:
+    return [linalg.lu_solve((lu, checked_pivots(pivots, len(b))), b, int(transposed))]
+
+
+# Takes (lu, b, pivots), and perhaps the matrix that they factor, to carry their derivative.
+lu_solve: Kernel = Kernel(
+    "lu_solve",
+    ranks=(2, 2, 1, 2),
+    results=_like_b,
+    reference=_stock_lu_solve,
+    jvp=_differentiate_lu_solve,
+    transpose=lambda *arrays, **params: _transpose_solver(lu_solve, 1, *arrays, **params),
+)
+
+
+def _differentiate_solve(operands: Arrays, tangents: Results, **_: Any) -> tuple[Results, Results]:
+    a, b = operands
+    lu, pivots = lu_factor(lax.stop_gradient(a), wanted=(True, True))
+    da, db = tangents
+    return _differentiate_lu_solve((lu, b, pivots, a), (None, db, None, da), transposed=False)
+
+
+def _transpose_solve(cotangent: jax.Array, a: jax.Array, b: Any, **_: Any) -> Results:
+    return None, solve(a.mT, cotangent)[0]
+
+
+solve: Kernel = Kernel(
+    "solve",
+    ranks=(2, 2),
+    results=_like_b,
+    reference=lambda a, b, **_: [jnp.linalg.solve(a, b)],
+    jvp=_differentiate_solve,
+    transpose=_transpose_solve,
+)
+
+
+def _differentiate_inv(operands: Arrays, tangents: Arrays, **_: Any) -> tuple[Results, Results]:
+    (x,) = inv(*operands)
+    return [x], [-matmul(matmul(x, tangents[0]), x)]
+
+
+inv: Kernel = Kernel(
+    "inv",
+    ranks=(2,),
+    results=_like_a,
+    reference=lambda a, **_: [jnp.linalg.inv(a)],
+    jvp=_differentiate_inv,
+)
+
+
+def _differentiate_cholesky(
+    operands: Arrays, tangents: Arrays, *, symmetrize: bool, **_: Any
+) -> tuple[Results, Results]:
+    """From a = L L' follows inv(L) da inv(L') = M + M', where M = inv(L) dL is lower triangular."""
+    (l,), (da,) = cholesky(*operands, symmetrize=symmetrize), tangents
+    da = (da + da.mT) / 2 if symmetrize else jnp.tril(da) + jnp.tril(da, -1).mT
+    divide = partial(triangular, l, transposed=False, lower=True, unit_diagonal=False)
+    (both,) = divide(divide(da)[0].mT)
+    return [l], [matmul(l, (jnp.tril(both) + jnp.tril(both, -1)) / 2)]
+
+
+cholesky: Kernel = Kernel(
+    "cholesky",
+    ranks=(2,),
+    results=_like_a,
+    reference=lambda a, *, symmetrize, **_: [lax.linalg.cholesky(a, symmetrize_input=symmetrize)],
+    jvp=_differentiate_cholesky,
+)

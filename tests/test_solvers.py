@@ -1,0 +1,125 @@
+"""The solvers' interface: required values, dtypes, edge cases and errors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import linalg
+
+import numr_jax as nx
+from tests.data import draw
+from tests.ops import assert_same, compiled_text
+
+A = draw((4, 4), "float32") + 4 * np.eye(4, dtype="f4")
+
+
+def test_determinants_that_need_pivoting_or_scaling():
+    close = jnp.where(jnp.eye(3), 41932.215, 41927.867)
+    assert nx.det(close) == pytest.approx(2.378e6, rel=1e-3)
+    assert nx.det(jnp.diag(jnp.array([1e30, 1e30, 1e-30, 1e-30]))) == pytest.approx(1)
+    assert nx.slogdet(1e-25 * jnp.eye(4)).logabsdet == pytest.approx(4 * np.log(1e-25))
+    assert nx.det(1e20 * jnp.eye(9)) == np.inf
+
+
+def test_singular_and_tiny_matrices():
+    assert (
+        jax.grad(nx.det)(jnp.diag(jnp.array([0.0, 1, 1, 1]))).tolist()
+        == np.diag([1, 0, 0, 0]).tolist()
+    )
+    lu, pivots = nx.lu_factor(jnp.array([[0.0, 1], [0, 0]]))
+    assert (lu.tolist(), pivots.tolist()) == ([[0, 1], [0, 0]], [0, 1])
+    assert (nx.det(lu), *nx.slogdet(lu)) == (0, 0, -np.inf)
+    assert not jnp.isfinite(nx.solve(lu, jnp.ones(2))).any()
+    np.testing.assert_allclose(nx.solve(1e-20 * jnp.eye(2), jnp.ones(2)), 1e20)
+
+
+def expansion(a):
+    """The determinant as a polynomial."""
+    if len(a) == 1:
+        return a[0, 0]
+    return sum((-1) ** j * a[0, j] * expansion(jnp.delete(a[1:], j, 1)) for j in range(len(a)))
+
+
+@pytest.mark.parametrize(("n", "rank"), [(2, 0), (3, 1), (3, 3), (4, 2), (4, 3), (4, 4)])
+def test_the_hessian_of_det_at_any_rank(n, rank):
+    a = jnp.asarray(np.rint(2 * draw((n, rank), "f4")) @ np.rint(draw((rank, n), "f4", seed=1)) / 2)
+    assert_same(jax.hessian(nx.det)(a), jax.jit(jax.hessian(expansion))(a), 1e-4)
+
+
+def test_empty_matrices():
+    empty = jnp.zeros((2, 0, 0))
+    assert nx.det(empty).tolist() == nx.det_from_lu(*nx.lu_factor(empty)).tolist() == [1, 1]
+    assert [x.tolist() for x in nx.slogdet(empty)] == [[1, 1], [0, 0]]
+    assert nx.inv(empty).shape == nx.cholesky(empty).shape == (2, 0, 0)
+    assert nx.solve(empty, jnp.zeros((0, 3))).shape == (2, 0, 3)
+    assert nx.forward_sub(A, jnp.zeros((4, 0))).shape == (4, 0)
+    assert [x.shape for x in nx.lu_factor(jnp.zeros((3, 0)))] == [(3, 0), (0,)]
+
+
+CALLS = {
+    "solve": lambda m, s, a: m.solve(a, a[0]),
+    "solve, broadcast": lambda m, s, a: (
+        m.solve(jnp.stack([a, 2 * a]), a[0]),
+        m.solve(a, a[None, :, :2]),
+    ),
+    "inv and det": lambda m, s, a: (
+        m.inv(a),
+        m.det(a / 4),
+        *m.slogdet(a),
+        *m.slogdet(a.real, method="qr"),
+    ),
+    "cholesky": lambda m, s, a: (m.cholesky(a), m.cholesky(a, upper=True, symmetrize_input=False)),
+    "triangular": lambda m, s, a: [
+        s.solve_triangular(a, a[0], t, check_finite=False) for t in "NTC"
+    ],
+    "lu": lambda m, s, a: [s.lu_solve(s.lu_factor(a), a, trans) for trans in range(3)],
+}
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32", "complex64"])
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_as_in_jax(call, dtype):
+    a = jnp.asarray(A + 0.25j * A.T * (1 - np.eye(4)) if dtype == "complex64" else A, dtype)
+    ours, stock = (
+        jax.tree.leaves(call(*modules, a)) for modules in ((nx, nx), (jnp.linalg, linalg))
+    )
+    for actual, expected in zip(ours, stock, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("function", [nx.inv, nx.det, nx.cholesky, lambda a: nx.solve(a, a[0])])
+def test_half_precision_rounds_once(function, dtype):
+    a = jnp.asarray(A, dtype)
+    np.testing.assert_array_equal(function(a), function(a.astype("f4")).astype(dtype), strict=True)
+
+
+def test_the_gradient_of_solve_factors_once():
+    gradient = jax.grad(lambda a, b: (jax.vmap(nx.solve, (None, 0))(a, b) ** 2).sum(), (0, 1))
+    text = compiled_text(gradient, A, np.ones((9, 4), "f4"))
+    (factoring,) = (line for line in text.splitlines() if 'target="numr_lu_factor"' in line)
+    assert "f32[9," not in factoring
+    assert 'target="numr_solve"' not in text
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: nx.solve(A[:3], A), ValueError, r"\(3, 4\) and \(4, 4\)"),
+        (lambda: nx.solve(A, A[0, :3]), ValueError, r"\(4, 4\) and \(3,\)"),
+        (lambda: nx.forward_sub(np.ones((2, 4, 4)), np.ones((3, 4, 1))), ValueError, "broadcast"),
+        (lambda: nx.backward_sub(A, 1.0), ValueError, r"\(4, 4\) and \(\)"),
+        (lambda: nx.solve_triangular(A, A, "X"), ValueError, "trans"),
+        (lambda: nx.lu_factor(A[0]), ValueError, r"\(4,\)"),
+        (lambda: nx.lu_solve((A, np.zeros(3, int)), A), ValueError, r"pivots of shape \(3,\)"),
+        (lambda: nx.det_from_lu(A, np.zeros(4)), TypeError, "pivots must be integers"),
+        (lambda: nx.apply_lu_permutation(A, np.zeros(5, int)), ValueError, r"\(5,\) .* \(4, 4\)"),
+        *(
+            (lambda f=f: f(A[:3]), ValueError, r"\(3, 4\)")
+            for f in (nx.inv, nx.det, nx.slogdet, nx.cholesky)
+        ),
+    ],
+)
+def test_errors_name_the_cause(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
