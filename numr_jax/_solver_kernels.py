@@ -17,14 +17,14 @@ from numr_jax._kernel import Core, Kernel, Results
 
 Arrays = Sequence[jax.Array]
 
+_LARGEST_SUMMED = 11  # from here on XLA's own product is level with a fused multiply and sum
+
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    """XLA is slow at batches of tiny products, but fuses a sum of a few outer products well."""
-    if isinstance(a.shape[-1], int) and 0 < a.shape[-1] <= 4:
-        terms = (a[..., :, i, None] * b[..., None, i, :] for i in range(a.shape[-1]))
-        return sum(terms, jnp.zeros((), a.dtype))
-    if b.shape[-1] == 1 and a.shape[:-2] == b.shape[:-2]:
-        return (a * b.mT).sum(-1, keepdims=True)
+    """XLA's batched product is slow on vectors and, transposed, on small matrices."""
+    small = isinstance(a.shape[-1], int) and a.shape[-1] <= _LARGEST_SUMMED
+    if (small or b.shape[-1] == 1) and a.shape[:-2] == b.shape[:-2]:
+        return (a[..., None] * b[..., None, :, :]).sum(-2)
     return jnp.matmul(a, b, precision="highest")
 
 

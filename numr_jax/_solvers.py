@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from numr_jax import _solver_kernels as kernels
 from numr_jax._arguments import as_array
-from numr_jax._determinant_kernels import determinant, signed_diagonal
+from numr_jax._determinant_kernels import determinant, scaled_determinant, signed_diagonal
 from numr_jax._library import load_lapack
 
 _LARGEST_WITHOUT_LAPACK = 192  # kLargestAlone in ffi/cpu/solve/by_matrix.cc
@@ -156,7 +156,7 @@ def det_from_lu(lu: ArrayLike, pivots: ArrayLike) -> jax.Array:
     pivots = _as_pivots(pivots, "lu", _square("lu", lu))
     if jnp.iscomplexobj(lu):
         return signed_diagonal(lu, pivots).prod(-1)
-    return determinant(lu, pivots, wanted=(True, False, False))[0].astype(dtype)
+    return determinant(lu, pivots).astype(dtype)
 
 
 @jax.jit
@@ -201,7 +201,7 @@ def det(a: ArrayLike) -> jax.Array:
     _square("a", a)
     if jnp.iscomplexobj(a):
         return jnp.linalg.det(a)
-    return determinant(a, wanted=(True, False, False))[0].astype(dtype)
+    return determinant(a).astype(dtype)
 
 
 @partial(jax.jit, static_argnames="method")
@@ -223,7 +223,7 @@ def slogdet(a: ArrayLike, *, method: str | None = None) -> SlogdetResult:
                 for x in jnp.linalg.slogdet(a, method=method)
             )
         )
-    _, mantissa, exponent = determinant(a, wanted=(False, True, True))
+    mantissa, exponent = scaled_determinant(a)
     logarithm = jnp.log(jnp.abs(mantissa)) + exponent * np.log(2).item()
     return SlogdetResult(jnp.sign(mantissa).astype(dtype), logarithm.astype(dtype))
 

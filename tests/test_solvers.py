@@ -50,6 +50,7 @@ def test_empty_matrices():
     empty = jnp.zeros((2, 0, 0))
     assert nx.det(empty).tolist() == nx.det_from_lu(*nx.lu_factor(empty)).tolist() == [1, 1]
     assert [x.tolist() for x in nx.slogdet(empty)] == [[1, 1], [0, 0]]
+    assert jax.value_and_grad(nx.det)(empty[0])[0] == 1
     assert nx.inv(empty).shape == nx.cholesky(empty).shape == (2, 0, 0)
     assert nx.solve(empty, jnp.zeros((0, 3))).shape == (2, 0, 3)
     assert nx.forward_sub(A, jnp.zeros((4, 0))).shape == (4, 0)
@@ -92,6 +93,11 @@ def test_as_in_jax(call, dtype):
 def test_half_precision_rounds_once(function, dtype):
     a = jnp.asarray(A, dtype)
     np.testing.assert_array_equal(function(a), function(a.astype("f4")).astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("function", [nx.det, lambda a: nx.slogdet(a)[1]])
+def test_a_determinant_and_its_gradient_factor_once(function):
+    assert compiled_text(jax.value_and_grad(function), A).count("custom_call_target") == 1
 
 
 def test_the_gradient_of_solve_factors_once():

@@ -40,7 +40,7 @@ class MatrixSolver {
       determinant = Determinant<T>(factors, pivots, n);
       WriteDeterminants(p, determinant, first, 1);
     }
-    if (!p.x) return;
+    if (!p.x || n == 0) return;
 
     const int64_t sides = p.right_sides, total = run * sides;
     const T* const b = (p.b + b_item * n * sides).template as<T>();

@@ -131,12 +131,10 @@ void HandlePermute(const Call& call) {
   problem.B(0).Pivots(1).RunForX();
 }
 
-// a -> its inverse, or its cofactors
-template <bool kCofactors>
+// a -> its inverse
 void HandleInverse(const Call& call) {
   Builder problem(call, SolveProblem::kLu);
   problem->right_sides = problem.A(0)->rows;
-  problem->cofactors = problem->transposed = kCofactors;
   problem.RunForX();
 }
 
@@ -158,7 +156,7 @@ void HandleCholesky(const Call& call) {
   problem.Run();
 }
 
-// a, or (lu, pivots) -> (determinant, its mantissa, its exponent)
+// a, or (lu, pivots) -> (determinant, its mantissa, its exponent, cofactors, transposed inverse)
 void HandleDeterminant(const Call& call) {
   const bool factored = call.operand_count() > 1;
   Builder problem(call, factored ? SolveProblem::kFactored : SolveProblem::kLu);
@@ -167,6 +165,13 @@ void HandleDeterminant(const Call& call) {
   problem->determinant = problem.Result(0, {});
   problem->mantissa = problem.Result(1, {});
   problem->exponent = problem.Result(2, {});
+  const int64_t n = problem->right_sides = problem->rows;
+  const Output cofactors = problem.Result(3, {n, n}), inverse = problem.Result(4, {n, n});
+  Require(!cofactors || !inverse, "only one of the cofactors and the inverse can be had");
+  problem->x = cofactors ? cofactors : inverse;
+  problem->cofactors = bool(cofactors);
+  problem->transposed = true;
+  if (!problem->x) problem->right_sides = 0;
   problem.Run();
 }
 
@@ -174,8 +179,7 @@ const Registration<HandleTriangular> kTriangular("numr_solve_triangular");
 const Registration<HandleSolve> kSolve("numr_solve");
 const Registration<HandleLuSolve> kLuSolve("numr_lu_solve");
 const Registration<HandlePermute> kPermute("numr_permute_rows");
-const Registration<HandleInverse<false>> kInverse("numr_inv");
-const Registration<HandleInverse<true>> kCofactors("numr_cofactors");
+const Registration<HandleInverse> kInverse("numr_inv");
 const Registration<HandleLu> kLu("numr_lu_factor");
 const Registration<HandleCholesky> kCholesky("numr_cholesky");
 const Registration<HandleDeterminant> kDeterminant("numr_det");

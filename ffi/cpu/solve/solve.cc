@@ -30,7 +30,7 @@ void SolveAs(const SolveProblem& problem, const Broadcast& batch, Workers worker
 
 void Solve(const SolveProblem& problem, int float_bytes, const Broadcast& batch, Workers workers) {
   const bool empty = problem.rows * (problem.x ? problem.right_sides : problem.columns) == 0;
-  if (batch.size() == 0 || (empty && (problem.x || !problem.wants_determinant()))) return;
+  if (batch.size() == 0 || (empty && !problem.wants_determinant())) return;
   float_bytes == 4 ? SolveAs<float>(problem, batch, workers)
                    : SolveAs<double>(problem, batch, workers);
 }
