@@ -31,6 +31,12 @@ def _stock(a: jax.Array, *pivots: jax.Array, wanted: Sequence[bool]) -> Results:
     return value, mantissa, exponent.astype(a.dtype), cofactors, inverse
 
 
+def _other_products(x: jax.Array) -> jax.Array:
+    """Entry i is the product of all entries but that one, along the last axis."""
+    same = jnp.expand_dims(jnp.eye(x.shape[-1], dtype=bool), range(x.ndim - 1))
+    return jnp.where(same, 1, x[..., None, :]).prod(-1)
+
+
 def _rotate(a: jax.Array) -> tuple[jax.Array, ...]:
     """For a = U S V', cofactors(a) = det(U V) U cofactors(S) V'. Gives det(U V), U, S and V'."""
     u, s, vt = jnp.linalg.svd(a)
@@ -40,8 +46,7 @@ def _rotate(a: jax.Array) -> tuple[jax.Array, ...]:
 def _stock_cofactors(a: jax.Array, regular: jax.Array) -> jax.Array:
     def singular() -> jax.Array:
         sign, u, s, vt = _rotate(a)
-        others = jnp.where(jnp.eye(len(s), dtype=bool), 1, s[None]).prod(-1)
-        return sign * matmul(u * others[None], vt)
+        return sign * matmul(u * _other_products(s)[None], vt)
 
     return lax.cond(jnp.isfinite(regular).all(), lambda: regular, singular)
 
@@ -88,7 +93,9 @@ def _differentiate(
     (a, *pivots), da = operands, tangents[0]
     changes: list[jax.Array | None] = [None] * 5
     if pivots:
-        changes[0] = jax.jvp(lambda lu: signed_diagonal(lu, *pivots).prod(-1), [a], [da])[1]
+        changes[0] = (
+            _other_products(signed_diagonal(a, *pivots)) * signed_diagonal(da, *pivots)
+        ).sum(-1)
         return _kernel(*operands, wanted=wanted), changes
     results = _kernel(a, wanted=(*wanted[:3], wanted[0] or wanted[3], wanted[1] or wanted[4]))
     _, mantissa, _, cofactors, inverse = results

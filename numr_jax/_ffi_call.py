@@ -57,6 +57,18 @@ def call_target(
     if attributes.get("contracted") and not attributes.get("sliced"):
         return _sum_slices(target, operands, results, batch_rank, partitions, attributes)
 
+    if all(array.ndim == batch_rank for array in (*operands, *results)):
+        # JAX 0.10's partitioner gathers a call that has nothing but batch axes.
+        columns = call_target(
+            target,
+            *(operand[..., None] for operand in operands),
+            results=[aval.update(shape=(*aval.shape, 1)) for aval in results],
+            batch_rank=batch_rank,
+            partitions=partitions,
+            attributes=attributes,
+        )
+        return [column[..., 0] for column in columns]
+
     def batch_first(ndim: int) -> list[int]:
         leading = batch_rank - trailing
         return [*range(leading), *range(ndim - trailing, ndim), *range(leading, ndim - trailing)]

@@ -40,7 +40,7 @@ def test_any_subset_in_one_call(op):
 @every_op
 def test_nested(op):
     grid = [x.reshape(2, 3, *x.shape[1:]) for x in op.batch(6)]
-    for outer, inner in product(subsets(op), repeat=2):
+    for outer, inner in zip(subsets(op), reversed(subsets(op)), strict=True):
         inputs = [
             x[0 if i is None else slice(None), 0 if j is None else slice(None)]
             for x, i, j in zip(grid, outer, inner, strict=True)

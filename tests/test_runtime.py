@@ -96,12 +96,14 @@ def status(field):
 def test_a_failed_allocation_raises_and_the_process_lives():
     script = """
         import resource
-        x = jnp.asarray(np.random.default_rng(0).random(20_000_000, np.float32))
-        nx.argsort(x).block_until_ready()
-        # Room for the 80 MB result, but not for the 160 MB of scratch.
-        resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + 130_000_000, -1))
+        source = np.random.default_rng(0).random(60_000_000, np.float32)
+        x = jnp.asarray(source).block_until_ready()
+        nx.argsort(x[:100_000]).block_until_ready()  # starts the threads
+        argsort = nx.argsort.lower(x).compile()
+        # Room for the 240 MB result, but not for the 480 MB of scratch.
+        resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + 330_000_000, -1))
         try:
-            nx.argsort(x).block_until_ready()
+            argsort(x).block_until_ready()
         except Exception as error:
             print(error)
         resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
