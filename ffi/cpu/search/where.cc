@@ -58,6 +58,8 @@ class BlockReader {
       T* const to = buffer_ + row * block.columns;
       if (column_stride_ == 0) {
         for (int64_t i = 0; i < block.columns; i += kLanes<T>) Store(to + i, Splat(*from));
+      } else if (column_stride_ == 1) {
+        std::copy_n(from, block.columns, to);
       } else {
         for (int64_t i = 0; i < block.columns; ++i) to[i] = from[i * column_stride_];
       }
