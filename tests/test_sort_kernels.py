@@ -88,9 +88,11 @@ def test_sort(shape, dtype):
         ((20, 1000, 1), 3),  # block maxima
         ((5, 30_001, 1), 50),
         ((1, 700_001, 1), 100),  # several spans, and parts across threads
-        ((3, 5000, 1), 2000),  # selection without blocks
+        ((3, 5000, 1), 900),  # selection without blocks
+        ((1, 300_000, 1), 50_000),
+        ((3, 5000, 1), 2000),  # a whole sort
         ((1, 300_000, 1), 100_000),
-        ((2, 3000, 1), 2999),  # a whole sort
+        ((2, 3000, 1), 2999),
         ((1, 100_000, 1), 70_000),
         ((2, 40_000, 19), 7),  # leading axis
     ],

@@ -221,7 +221,10 @@ bool ReductionPays(AxisShape shape, int64_t k) {
   const int64_t transposition = shape.inner > 1 ? 2 : 1;  // which only the reduction needs
   const int64_t pruned =
       std::min(transposition * (kShortestReduced + kLengthPerK * k), kLongestPruned);
-  return 2 * k <= shape.length && shape.length >= (fills_lanes ? pruned : kShortestReduced / 6);
+  // For a greater share of the row, selecting and then sorting costs more than sorting it all.
+  constexpr int64_t kLeastLengthPerK = 5;
+  return kLeastLengthPerK * k <= shape.length &&
+         shape.length >= (fills_lanes ? pruned : kShortestReduced / 6);
 }
 
 }  // namespace
