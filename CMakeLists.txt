@@ -12,23 +12,31 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
+add_library(xla_headers INTERFACE)
+target_include_directories(xla_headers SYSTEM INTERFACE "${JAXLIB_DIR}/include")
+
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE ffi)
-target_include_directories(settings SYSTEM INTERFACE "${JAXLIB_DIR}/include")
+
 target_compile_options(settings INTERFACE -Wall -Wextra -Wno-psabi -fopenmp-simd -ffp-contract=fast
                                           -fno-math-errno)
 
-# Compiled once: threads, memory, and the handlers that check a call and pass it to a kernel.
-add_library(runtime OBJECT
-  ffi/cpu/call.cc
+# Shared by all back ends: they check a call, and pass it to a kernel.
+add_library(handlers OBJECT
+  ffi/handlers/call.cc
+  ffi/handlers/conv.cc
+  ffi/handlers/search.cc
+  ffi/handlers/solve.cc
+  ffi/handlers/sort.cc)
+target_link_libraries(handlers PUBLIC settings)
+
+# Shared by all instruction sets.
+add_library(cpu_runtime OBJECT
+  ffi/cpu/dispatch.cc
   ffi/cpu/memory.cc
   ffi/cpu/parallel.cc
-  ffi/cpu/conv/handlers.cc
-  ffi/cpu/search/handlers.cc
-  ffi/cpu/solve/handlers.cc
-  ffi/cpu/solve/lapack.cc
-  ffi/cpu/sort/handlers.cc)
-target_link_libraries(runtime PUBLIC settings)
+  ffi/cpu/solve/lapack.cc)
+target_link_libraries(cpu_runtime PUBLIC settings xla_headers)
 
 # Compiled once per instruction set.
 set(KERNEL_SOURCES
@@ -83,7 +91,7 @@ function(add_instruction_set name)
   target_link_libraries(${name}_kernels PRIVATE settings)
   target_compile_options(${name}_kernels PRIVATE ${ARGN})
   add_python_module(cpu_${name} ffi/cpu/module.cc)
-  target_link_libraries(cpu_${name} PRIVATE runtime ${name}_kernels)
+  target_link_libraries(cpu_${name} PRIVATE handlers cpu_runtime ${name}_kernels)
 endfunction()
 
 add_python_module(cpu_features ffi/cpu/features.cc)

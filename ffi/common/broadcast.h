@@ -40,7 +40,20 @@ class Broadcast {
     }
   }
 
+  // A batch in which operand 0 has an item for each.
+  explicit Broadcast(int64_t size) : axes_{{size, {1}}}, size_(size) {}
+
   int64_t size() const { return size_; }
+
+  // One past the last item of an operand that the batch uses.
+  int64_t Extent(int operand) const { return size_ ? Items(size_ - 1)[operand] + 1 : 0; }
+
+  // The same batch, except that `operand` has the items of operand `model`.
+  Broadcast WithOperand(int operand, int model) const {
+    Broadcast other = *this;
+    for (Axis& axis : other.axes_) axis.strides[operand] = axis.strides[model];
+    return other;
+  }
 
   // Axis 0 is the innermost. Axes that can be merged have been, and endless unit axes follow.
   Axis axis(size_t i) const { return i < axes_.size() ? axes_[i] : Axis{1, {}}; }

@@ -1,6 +1,8 @@
-// Reduces every pass to plain convolutions, and chooses an algorithm for each. The input gradient
-// is a forward pass with the roles exchanged, and input dilation splits into phases that have none.
+// Reduces every pass to plain convolutions, and chooses an algorithm for each. Input dilation
+// splits into phases that have none.
 #include "cpu/conv/conv.h"
+
+#include <variant>
 
 #include "cpu/conv/passes.h"
 #include "cpu/simd.h"
@@ -50,9 +52,7 @@ void ForEachPhase(const ConvProblem& problem, Visit visit) {
 
 bool HasTerms(const ConvGeometry& g) { return Volume(g.weights()) != 0 && Volume(g.input()) != 0; }
 
-}  // namespace
-
-void ConvForward(const ConvProblem& problem, Workers workers) {
+void Forward(const ConvProblem& problem, Workers workers) {
   ForEachPhase(problem, [&]<typename T>(const ConvProblem& phase) {
     const ConvGeometry& g = phase.geometry;
     const Workers team = workers.For(ConvCycles(g));
@@ -69,21 +69,7 @@ void ConvForward(const ConvProblem& problem, Workers workers) {
   });
 }
 
-void ConvInputGradient(const ConvProblem& problem, Workers workers) {
-  const ConvGeometry& g = problem.geometry;
-  View w = problem.w;
-  std::swap(w.strides[kFilter], w.strides[kChannel]);
-  ConvForward({{g.images, g.groups, g.out_channels, g.in_channels, g.rows.Transposed(),
-                g.columns.Transposed()},
-               problem.y,
-               w,
-               problem.x,
-               nullptr,
-               problem.allow_winograd},
-              workers);
-}
-
-void ConvWeightGradient(const ConvProblem& problem, Workers workers) {
+void WeightGradient(const ConvProblem& problem, Workers workers) {
   const ConvGeometry& g = problem.geometry;
   // Otherwise the one phase writes every weight.
   if (!HasTerms(g) || Volume(g.output()) == 0 ||
@@ -97,6 +83,41 @@ void ConvWeightGradient(const ConvProblem& problem, Workers workers) {
       DirectWeightGradient<T>(phase, ChooseLanes(phase, kLanes<T>, true), team);
     }
   });
+}
+
+}  // namespace
+
+void Conv(const ConvProblem& problem, const Broadcast& batch, const Workers& workers) {
+  if (batch.size() == 0) return;
+  ConvGeometry g = problem.geometry;
+  g.images = batch.Run(0);  // those that share their weights
+  const auto body = [&](std::monostate, int64_t run, Workers within) {
+    const auto [image, weights, bias] = batch.Items(run * g.images);
+    ConvProblem part{g,
+                     problem.x.At({image}),
+                     problem.w,
+                     problem.y.At({run * g.images}),
+                     problem.bias,
+                     problem.allow_winograd};
+    part.w.data += weights * Volume(g.weights()) * part.w.dtype.bytes;
+    if (part.bias) part.bias += bias * g.groups * g.out_channels * std::max(part.y.dtype.bytes, 4);
+    Forward(part, within);
+  };
+  ParallelRows<std::monostate>(workers, batch.size() / g.images, ConvCycles(g), body);
+}
+
+void ConvWeightGradient(const ConvProblem& problem, const Broadcast& batch,
+                        const Workers& workers) {
+  const ConvGeometry& g = problem.geometry;
+  const auto body = [&](std::monostate, int64_t i, Workers within) {
+    const auto items = batch.Items(i);
+    ConvProblem part = problem;
+    part.x = problem.x.At({items[0] * g.images});
+    part.y = problem.y.At({items[1] * g.images});
+    part.w.data += i * Volume(g.weights()) * part.w.dtype.bytes;
+    WeightGradient(part, within);
+  };
+  ParallelRows<std::monostate>(workers, batch.size(), ConvCycles(g), body);
 }
 
 }  // namespace numr

@@ -1,25 +1,15 @@
-// The convolution family's entry points.
+// What the CPU's convolution kernels share.
 #pragma once
 
-#include "common/broadcast.h"
-#include "common/conv_geometry.h"
-#include "cpu/conv/view.h"
+#include "common/conv_problem.h"
 #include "cpu/parallel.h"
 
 namespace numr {
 
-// Arithmetic is in float64 if all three arrays are, and in float32 if none is.
-struct ConvProblem {
-  ConvGeometry geometry;
-  View x, w, y;
-  const std::byte* bias;  // optional; in the arithmetic's type, one per output channel
-  bool allow_winograd;
-};
+// Copies between any layouts. One side may be a narrow float if the other is float32.
+void Copy(const View& from, const View& to, const Extents& extents);
 
-// Each writes one array, or its gradient, from the other two.
-void ConvForward(const ConvProblem& problem, Workers workers);
-void ConvInputGradient(const ConvProblem& problem, Workers workers);
-void ConvWeightGradient(const ConvProblem& problem, Workers workers);
+void FillWithZeros(const View& to, const Extents& extents);
 
 // Rough, for deciding how many workers to use.
 inline int64_t ConvCycles(const ConvGeometry& geometry) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/narrow_float.h"
-#include "cpu/conv/view.h"
+#include "cpu/conv/conv.h"
 #include "cpu/transpose.h"
 
 namespace numr {

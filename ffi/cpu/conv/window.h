@@ -2,9 +2,9 @@
 
 #include <vector>
 
+#include "cpu/conv/conv.h"
 #include "cpu/conv/plan.h"
 #include "cpu/conv/products.h"
-#include "cpu/conv/view.h"
 #include "cpu/memory.h"
 
 namespace numr {

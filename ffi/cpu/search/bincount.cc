@@ -3,8 +3,9 @@
 // output, reads all the ids, and adds those that fall in its range, in input order.
 #include <limits>
 
+#include "common/search_problems.h"
+#include "cpu/parallel.h"
 #include "cpu/search/compact.h"
-#include "cpu/search/search.h"
 #include "cpu/search/tally.h"
 
 namespace numr {
@@ -68,7 +69,7 @@ void BincountAs(const BincountProblem& problem, const Broadcast& batch, Workers 
 
 }  // namespace
 
-void Bincount(const BincountProblem& problem, const Broadcast& batch, Workers workers) {
+void Bincount(const BincountProblem& problem, const Broadcast& batch, const Workers& workers) {
   if (problem.bins == 0) return;
   // Integer sums are unsigned, so that they wrap as XLA's do.
   const bool wide = problem.dtype.bytes == 8;

@@ -4,8 +4,9 @@
 #include <mutex>
 #include <variant>
 
+#include "common/search_problems.h"
+#include "cpu/parallel.h"
 #include "cpu/search/compact.h"
-#include "cpu/search/search.h"
 
 namespace numr {
 namespace {
@@ -102,7 +103,8 @@ void CountColumns(const Int* input, Int bits, AxisShape shape, Count* counts, Wo
 
 }  // namespace
 
-void CountNonzero(DType dtype, AxisShape shape, Input input, Output counts, Workers workers) {
+void CountNonzero(DType dtype, AxisShape shape, Input input, Output counts,
+                  const Workers& workers) {
   VisitWidth(dtype.bytes, [&]<typename Bits>() {
     using Int = Signed<Bits>;
     const Int bits = dtype.nonzero_bits();

@@ -2,9 +2,10 @@
 // coordinates while it is in the cache.
 #include <variant>
 
+#include "common/search_problems.h"
 #include "cpu/fill.h"
+#include "cpu/parallel.h"
 #include "cpu/search/compact.h"
-#include "cpu/search/search.h"
 #include "cpu/search/unravel.h"
 
 namespace numr {
@@ -38,7 +39,7 @@ void NonzeroRow(const NonzeroProblem& problem, const Broadcast& batch, int64_t r
 
 }  // namespace
 
-void Nonzero(const NonzeroProblem& problem, const Broadcast& batch, Workers workers) {
+void Nonzero(const NonzeroProblem& problem, const Broadcast& batch, const Workers& workers) {
   const int64_t cycles = problem.length * problem.dtype.bytes / 8 +
                          problem.size * problem.coordinates.axes.size() / 2 + 100;
   VisitWidth(problem.dtype.bytes, [&]<typename Bits>() {

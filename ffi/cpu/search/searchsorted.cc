@@ -2,8 +2,9 @@
 // prepared once. Very short runs are searched many at a time. table_search.cc has the algorithms.
 #include <bit>
 
+#include "common/search_problems.h"
 #include "common/shapes.h"
-#include "cpu/search/search.h"
+#include "cpu/parallel.h"
 #include "cpu/search/table_search.h"
 
 namespace numr {
@@ -47,7 +48,7 @@ void SearchAs(const SearchProblem& problem, const Broadcast& batch, Workers work
 
 }  // namespace
 
-void SearchSorted(const SearchProblem& problem, const Broadcast& batch, Workers workers) {
+void SearchSorted(const SearchProblem& problem, const Broadcast& batch, const Workers& workers) {
   if (batch.size() == 0) return;
   VisitWidth(problem.dtype.bytes,
              [&]<typename Bits>() { SearchAs<Signed<Bits>>(problem, batch, workers); });

@@ -6,13 +6,14 @@
 #include <limits>
 #include <optional>
 
+#include "common/search_problems.h"
+#include "common/sort_problem.h"
 #include "cpu/fill.h"
+#include "cpu/parallel.h"
 #include "cpu/search/compact.h"
-#include "cpu/search/search.h"
 #include "cpu/search/table_search.h"
 #include "cpu/search/tally.h"
 #include "cpu/sort/key_codec.h"
-#include "cpu/sort/sort.h"
 
 namespace numr {
 namespace {
@@ -172,7 +173,7 @@ class RowUniquer {
 
 }  // namespace
 
-void Unique(const UniqueProblem& problem, Workers workers) {
+void Unique(const UniqueProblem& problem, const Workers& workers) {
   const int index_bytes = std::max({problem.first_indices.bytes, problem.inverse.bytes,
                                     problem.counts.bytes, problem.distinct.bytes, 4});
   VisitWidth(problem.dtype.bytes, [&]<typename Bits>() {

@@ -83,7 +83,7 @@ template void Unravel(const int32_t*, int64_t, const int32_t*, Coordinates, int6
 template void Unravel(const int64_t*, int64_t, const int64_t*, Coordinates, int64_t);
 
 void UnravelIndex(DType dtype, Input indices, Input extents, Coordinates coordinates,
-                  const Broadcast& batch, Workers workers) {
+                  const Broadcast& batch, const Workers& workers) {
   if (batch.size() == 0) return;
   const int64_t run = batch.Run(0), rank = coordinates.axes.size();
   VisitInteger(dtype, [&]<typename T>() {

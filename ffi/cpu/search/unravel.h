@@ -1,6 +1,7 @@
 #pragma once
 
-#include "cpu/search/search.h"
+#include "common/search_problems.h"
+#include "cpu/parallel.h"
 
 namespace numr {
 

@@ -6,8 +6,9 @@
 // same.
 #include <algorithm>
 
+#include "common/search_problems.h"
 #include "cpu/memory.h"
-#include "cpu/search/search.h"
+#include "cpu/parallel.h"
 #include "cpu/simd.h"
 
 namespace numr {
@@ -121,9 +122,9 @@ void WhereAs(Condition nonzero_bits, Input condition, Input x, Input y, T* out,
 }  // namespace
 
 void Where(DType condition_dtype, Input condition, Input x, Input y, Output out,
-           const Broadcast& batch, Workers workers) {
+           const Broadcast& batch, const Workers& available) {
   if (batch.size() == 0) return;
-  workers = workers.For(batch.size() * out.bytes / kBytesPerCycle);
+  const Workers workers = available.For(batch.size() * out.bytes / kBytesPerCycle);
   VisitWidth(condition.bytes, [&]<typename Condition>() {
     VisitWidth(out.bytes, [&]<typename T>() {
       WhereAs<Condition>(condition_dtype.nonzero_bits(), condition, x, y, out.as<T>(), batch,

@@ -9,8 +9,9 @@
 #include <cmath>
 #include <functional>
 
+#include "common/solve_problem.h"
+#include "cpu/parallel.h"
 #include "cpu/simd.h"
-#include "cpu/solve/solve.h"
 
 namespace numr {
 

@@ -3,7 +3,8 @@
 
 #include <algorithm>
 
-#include "cpu/solve/solve.h"
+#include "common/solve_problem.h"
+#include "cpu/parallel.h"
 
 namespace numr {
 

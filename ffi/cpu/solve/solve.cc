@@ -1,7 +1,9 @@
-#include "cpu/solve/solve.h"
-
+#include "common/solve_problem.h"
+#include "cpu/memory.h"
+#include "cpu/parallel.h"
 #include "cpu/simd.h"
 #include "cpu/solve/regimes.h"
+
 namespace numr {
 namespace {
 
@@ -26,11 +28,28 @@ void SolveAs(const SolveProblem& problem, const Broadcast& batch, Workers worker
                                 : SolveByMatrix<T>(problem, batch, workers);
 }
 
+// For items that share a matrix but are not adjacent: keeps the factors, to make each only once.
+void FactorThenSolve(SolveProblem p, int float_bytes, const Broadcast& batch, Workers workers) {
+  const int64_t matrices = batch.Extent(0);
+  RawScratch factors, pivots;
+  SolveProblem factoring{p.kLu, p.rows, p.rows, 0, 0};
+  factoring.a = p.a;
+  p.a = factoring.factors = factors.Reserve(matrices * p.rows * p.rows, float_bytes);
+  p.pivots = factoring.new_pivots = pivots.Reserve(matrices * p.rows, 4);
+  Solve(factoring, float_bytes, Broadcast(matrices), workers);
+  p.method = p.kFactored, p.pivot_count = p.rows;
+  Solve(p, float_bytes, batch.WithOperand(2, 0), workers);
+}
+
 }  // namespace
 
-void Solve(const SolveProblem& problem, int float_bytes, const Broadcast& batch, Workers workers) {
+void Solve(const SolveProblem& problem, int float_bytes, const Broadcast& batch,
+           const Workers& workers) {
   const bool empty = problem.rows * (problem.x ? problem.right_sides : problem.columns) == 0;
   if (batch.size() == 0 || (empty && !problem.wants_determinant())) return;
+  if (problem.method == problem.kLu && problem.b && batch.Extent(0) * batch.Run(1) < batch.size()) {
+    return FactorThenSolve(problem, float_bytes, batch, workers);
+  }
   float_bytes == 4 ? SolveAs<float>(problem, batch, workers)
                    : SolveAs<double>(problem, batch, workers);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "cpu/sort/sort.h"
+#include "common/sort_problem.h"
+#include "cpu/parallel.h"
 
 namespace numr {
 

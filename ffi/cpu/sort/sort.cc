@@ -10,11 +10,11 @@
 //
 // A leading axis is cut into tiles of columns that fit the cache. The lane sorter takes these as
 // they are; for the others each tile is transposed.
-#include "cpu/sort/sort.h"
-
 #include <vector>
 
+#include "common/sort_problem.h"
 #include "cpu/gather.h"
+#include "cpu/parallel.h"
 #include "cpu/sort/bucket_sort.h"
 #include "cpu/sort/counting_sort.h"
 #include "cpu/sort/hash_sort.h"
@@ -234,10 +234,10 @@ class Sorter {
 
 }  // namespace
 
-void Sort(const SortProblem& problem, Workers workers) {
+void Sort(const SortProblem& problem, const Workers& available) {
   if (problem.output_shape().size() == 0 || SortIfTiny(problem)) return;
   const auto [outer, length, inner] = problem.shape;
-  workers = workers.For(problem.shape.size() * kCyclesPerElement);
+  const Workers workers = available.For(problem.shape.size() * kCyclesPerElement);
   std::vector<Sorter> sorters(workers.count());
   const bool short_rows = SuitsLanes(problem);
 

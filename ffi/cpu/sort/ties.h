@@ -1,8 +1,9 @@
 // Two repairs for elements that tie as words, but are not the same.
 #pragma once
 
+#include "common/sort_problem.h"
+#include "cpu/parallel.h"
 #include "cpu/sort/key_codec.h"
-#include "cpu/sort/sort.h"
 
 namespace numr {
 

@@ -10,10 +10,11 @@
 #include <numeric>
 #include <vector>
 
+#include "common/sort_problem.h"
 #include "cpu/gather.h"
 #include "cpu/memory.h"
+#include "cpu/parallel.h"
 #include "cpu/sort/select.h"
-#include "cpu/sort/sort.h"
 #include "cpu/transpose.h"
 
 namespace numr {
@@ -229,7 +230,7 @@ bool ReductionPays(AxisShape shape, int64_t k) {
 
 }  // namespace
 
-void TopK(const SortProblem& problem, Workers workers) {
+void TopK(const SortProblem& problem, const Workers& workers) {
   const AxisShape shape = problem.shape;
   const int64_t k = problem.keep;
   if (problem.output_shape().size() == 0) return;

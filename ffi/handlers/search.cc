@@ -3,8 +3,8 @@
 #include <limits>
 #include <vector>
 
-#include "cpu/call.h"
-#include "cpu/search/search.h"
+#include "common/search_problems.h"
+#include "handlers/call.h"
 
 namespace numr {
 namespace {

@@ -7,7 +7,7 @@
 #include "common/broadcast.h"
 #include "common/dtype.h"
 #include "common/shapes.h"
-#include "cpu/parallel.h"
+#include "common/workers.h"
 
 namespace numr {
 
@@ -22,7 +22,7 @@ struct SearchProblem {
   int64_t sorted_length;  // the sorter's if there is one, and otherwise the table's
   Output positions;
 };
-void SearchSorted(const SearchProblem& problem, const Broadcast& batch, Workers workers);
+void SearchSorted(const SearchProblem& problem, const Broadcast& batch, const Workers& workers);
 
 // Every output is optional. The three of `size` entries per row are cut short or padded.
 struct UniqueProblem {
@@ -33,7 +33,7 @@ struct UniqueProblem {
   Input input;
   Output values, first_indices, inverse, counts, distinct;
 };
-void Unique(const UniqueProblem& problem, Workers workers);
+void Unique(const UniqueProblem& problem, const Workers& workers);
 
 // Where a kernel writes one coordinate of each position: at every `stride`th element.
 struct Coordinates {
@@ -50,13 +50,13 @@ struct NonzeroProblem {
   Coordinates coordinates;
   Output counts;  // optional
 };
-void Nonzero(const NonzeroProblem& problem, const Broadcast& batch, Workers workers);
+void Nonzero(const NonzeroProblem& problem, const Broadcast& batch, const Workers& workers);
 
-void CountNonzero(DType dtype, AxisShape shape, Input input, Output counts, Workers workers);
+void CountNonzero(DType dtype, AxisShape shape, Input input, Output counts, const Workers& workers);
 
 // The items of the batch are single indices. All arrays have `dtype`.
 void UnravelIndex(DType dtype, Input indices, Input extents, Coordinates coordinates,
-                  const Broadcast& batch, Workers workers);
+                  const Broadcast& batch, const Workers& workers);
 
 // Negative ids count as 0, and those past the last bin are dropped.
 struct BincountProblem {
@@ -67,9 +67,9 @@ struct BincountProblem {
   Input weights;  // optional
   Output totals;
 };
-void Bincount(const BincountProblem& problem, const Broadcast& batch, Workers workers);
+void Bincount(const BincountProblem& problem, const Broadcast& batch, const Workers& workers);
 
 void Where(DType condition_dtype, Input condition, Input x, Input y, Output out,
-           const Broadcast& batch, Workers workers);
+           const Broadcast& batch, const Workers& workers);
 
 }  // namespace numr

@@ -11,7 +11,7 @@
 #include "common/broadcast.h"
 #include "common/dtype.h"
 #include "common/shapes.h"
-#include "cpu/parallel.h"
+#include "common/workers.h"
 
 namespace numr {
 
@@ -46,11 +46,13 @@ class Call {
   virtual int operand_count() const = 0;
 
   virtual Array Operand(int position) const = 0;
-  // Nothing if the caller does not want that result.
-  virtual std::optional<Array> Result(int position) const = 0;
+
   virtual int64_t Attribute(std::string_view name) const = 0;
   virtual Dims Attributes(std::string_view name) const = 0;
-  virtual Workers workers() const = 0;
+  virtual const Workers& workers() const = 0;
+
+  // Nothing if the caller does not want that result.
+  std::optional<Array> Result(int position) const;
 
   Array OnlyResult() const;
   // Checks that the operands' batch axes broadcast to the result's.
@@ -58,24 +60,31 @@ class Call {
 
  protected:
   ~Call() = default;
+
+  virtual int result_count() const = 0;
+  virtual Array PresentResult(int slot) const = 0;
 };
+
+using Handler = void (*)(const Call&);
 
 struct Target {
   const char* name;
-  void* handler;  // an XLA_FFI_Handler
+  Handler handler;
+  void* entry;  // an XLA_FFI_Handler
 };
 
 std::vector<Target>& Targets();
 
-// Decodes an XLA_FFI_CallFrame, runs `handler`, and returns an XLA_FFI_Error or null.
-void* Dispatch(void* frame, void (*handler)(const Call&));
+// Decodes an XLA_FFI_CallFrame, runs `handler`, and returns an XLA_FFI_Error or null. Each back end
+// defines it.
+void* Dispatch(void* frame, Handler handler);
 
 // A static instance adds `kHandler` to Targets().
-template <void (*kHandler)(const Call&)>
+template <Handler kHandler>
 struct Registration {
   explicit Registration(const char* name) {
     constexpr auto entry = +[](void* frame) { return Dispatch(frame, kHandler); };
-    Targets().push_back({name, reinterpret_cast<void*>(entry)});
+    Targets().push_back({name, kHandler, reinterpret_cast<void*>(entry)});
   }
 };
 

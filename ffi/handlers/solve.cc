@@ -1,9 +1,8 @@
 // The solver family's FFI targets. Each describes its stages as a SolveProblem.
 #include <algorithm>
 
-#include "cpu/call.h"
-#include "cpu/memory.h"
-#include "cpu/solve/solve.h"
+#include "common/solve_problem.h"
+#include "handlers/call.h"
 
 namespace numr {
 namespace {
@@ -67,23 +66,8 @@ class Builder {
     const auto operand = [&](int i, int rank) {
       return operands_[i] ? Batched{*operands_[i], rank} : Batched{absent, 0};
     };
-    const Broadcast batch =
-        call_.BatchOf({*batch_, 0}, {operand(0, 2), operand(1, 2), operand(2, 1)});
-    const Dims matrices = operand(0, 2).batch();
-    if (problem_.method != problem_.kLu || !problem_.b ||
-        Product(matrices) * batch.Run(1) >= batch.size() || problem_.rows == 0) {
-      return Solve(problem_, dtype_->bytes, batch, call_.workers());
-    }
-    // Items that share a matrix are not adjacent, so the factors are kept to make each only once.
-    RawScratch factors, pivots;
-    SolveProblem factoring{problem_.kLu, problem_.rows, problem_.rows, 0, 0};
-    factoring.a = problem_.a;
-    problem_.a = factoring.factors = factors.Reserve(operands_[0]->size(), dtype_->bytes);
-    problem_.pivots = factoring.new_pivots = pivots.Reserve(Product(matrices) * problem_.rows, 4);
-    Solve(factoring, dtype_->bytes, Broadcast(matrices, {&matrices, 1}), call_.workers());
-    problem_.method = problem_.kFactored, problem_.pivot_count = problem_.rows;
     Solve(problem_, dtype_->bytes,
-          call_.BatchOf({*batch_, 0}, {operand(0, 2), operand(1, 2), operand(0, 2)}),
+          call_.BatchOf({*batch_, 0}, {operand(0, 2), operand(1, 2), operand(2, 1)}),
           call_.workers());
   }
 

@@ -3,7 +3,7 @@
 
 #include "common/broadcast.h"
 #include "common/dtype.h"
-#include "cpu/parallel.h"
+#include "common/workers.h"
 
 namespace numr {
 
@@ -38,6 +38,7 @@ struct SolveProblem {
   bool wants_determinant() const { return determinant || mantissa || exponent || cofactors; }
 };
 
-void Solve(const SolveProblem& problem, int float_bytes, const Broadcast& batch, Workers workers);
+void Solve(const SolveProblem& problem, int float_bytes, const Broadcast& batch,
+           const Workers& workers);
 
 }  // namespace numr

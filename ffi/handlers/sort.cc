@@ -1,6 +1,6 @@
 // The sorting family's FFI targets. Both take an array and give (values, indices).
-#include "cpu/call.h"
-#include "cpu/sort/sort.h"
+#include "common/sort_problem.h"
+#include "handlers/call.h"
 
 namespace numr {
 namespace {

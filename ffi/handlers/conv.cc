@@ -2,10 +2,9 @@
 // (O, C / groups, KH, KW) or (KH, KW, C / groups, O).
 #include <algorithm>
 #include <cstring>
-#include <variant>
 
-#include "cpu/call.h"
-#include "cpu/conv/conv.h"
+#include "common/conv_problem.h"
+#include "handlers/call.h"
 
 namespace numr {
 namespace {
@@ -80,27 +79,6 @@ ConvProblem ReadProblem(const Call& call, const Array& x, const Array& w, const 
           call.Attribute("winograd") != 0};
 }
 
-// Runs `pass` once for each run of images that share their weights. `read` and `written` say which
-// of the problem's images the batch's first operand and its result are.
-void ForEachRun(const Call& call, ConvProblem problem, const Broadcast& batch,
-                View ConvProblem::* read, View ConvProblem::* written,
-                void (*pass)(const ConvProblem&, Workers)) {
-  if (batch.size() == 0) return;
-  const ConvGeometry& g = problem.geometry;
-  const int64_t run = problem.geometry.images = batch.Run(0);
-  ParallelRows<std::monostate>(
-      call.workers(), batch.size() / run, ConvCycles(g), [&](auto, int64_t i, Workers within) {
-        const auto [image, weights, bias] = batch.Items(i * run);
-        ConvProblem part = problem;
-        part.*read = (problem.*read).At({image});
-        part.*written = (problem.*written).At({i * run});
-        part.w.data += weights * Volume(g.weights()) * part.w.dtype.bytes;
-        if (part.bias)
-          part.bias += bias * g.groups * g.out_channels * std::max(part.y.dtype.bytes, 4);
-        pass(part, within);
-      });
-}
-
 // (x, w[, bias]) -> y
 void HandleForward(const Call& call) {
   const Array x = call.Operand(0), w = call.Operand(1), y = call.OnlyResult();
@@ -113,15 +91,14 @@ void HandleForward(const Call& call) {
     problem.bias = bias.data;
   }
   const Broadcast batch = call.BatchOf({y, 3}, {{x, 3}, {w, 4}, {bias, has_bias ? 1 : 4}});
-  ForEachRun(call, problem, batch, &ConvProblem::x, &ConvProblem::y, ConvForward);
+  Conv(problem, batch, call.workers());
 }
 
 // (dy, w) -> dx
 void HandleInputGradient(const Call& call) {
   const Array y = call.Operand(0), w = call.Operand(1), x = call.OnlyResult();
-  const ConvProblem problem = ReadProblem(call, x, w, y);
-  ForEachRun(call, problem, call.BatchOf({x, 3}, {{y, 3}, {w, 4}}), &ConvProblem::y,
-             &ConvProblem::x, ConvInputGradient);
+  Conv(ReadProblem(call, x, w, y).Transposed(), call.BatchOf({x, 3}, {{y, 3}, {w, 4}}),
+       call.workers());
 }
 
 // (x, dy) -> dw, summed over the `contracted` axes before the images' own
@@ -135,17 +112,8 @@ void HandleWeightGradient(const Call& call) {
   const Dims images = x.dims.last(rank).first(contracted);
   Require(std::ranges::equal(images, y.dims.last(rank).first(contracted)),
           "the contracted axes differ");
-  const ConvGeometry& g = problem.geometry;
   problem.geometry.images = Product(images);
-  ParallelRows<std::monostate>(call.workers(), batch.size(), ConvCycles(g),
-                               [&](auto, int64_t i, Workers within) {
-                                 const auto items = batch.Items(i);
-                                 ConvProblem part = problem;
-                                 part.x = problem.x.At({items[0] * g.images});
-                                 part.y = problem.y.At({items[1] * g.images});
-                                 part.w.data += i * Volume(g.weights()) * w.dtype.bytes;
-                                 ConvWeightGradient(part, within);
-                               });
+  ConvWeightGradient(problem, batch, call.workers());
 }
 
 const Registration<HandleForward> kForward("numr_conv");

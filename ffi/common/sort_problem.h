@@ -4,7 +4,7 @@
 #include "common/dtype.h"
 #include "common/key_order.h"
 #include "common/shapes.h"
-#include "cpu/parallel.h"
+#include "common/workers.h"
 
 namespace numr {
 
@@ -31,9 +31,9 @@ struct SortProblem {
   }
 };
 
-void Sort(const SortProblem& problem, Workers workers);
+void Sort(const SortProblem& problem, const Workers& workers);
 
 // The same result as Sort, faster where `keep` is small. Needs a total order and int32 indices.
-void TopK(const SortProblem& problem, Workers workers);
+void TopK(const SortProblem& problem, const Workers& workers);
 
 }  // namespace numr
