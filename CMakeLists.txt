@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.20...3.31)
+cmake_minimum_required(VERSION 3.26...3.31)
 project(numr_jax LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -18,17 +18,18 @@ target_include_directories(xla_headers SYSTEM INTERFACE "${JAXLIB_DIR}/include")
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE ffi)
 
-target_compile_options(settings INTERFACE -Wall -Wextra -Wno-psabi -fopenmp-simd -ffp-contract=fast
-                                          -fno-math-errno)
+set(HOST_FLAGS -Wall -Wextra -Wno-psabi -fopenmp-simd -ffp-contract=fast -fno-math-errno)
+target_compile_options(settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${HOST_FLAGS}>")
 
 # Shared by all back ends: they check a call, and pass it to a kernel.
 add_library(handlers OBJECT
   ffi/handlers/call.cc
   ffi/handlers/conv.cc
+  ffi/handlers/dtypes.cc
   ffi/handlers/search.cc
   ffi/handlers/solve.cc
   ffi/handlers/sort.cc)
-target_link_libraries(handlers PUBLIC settings)
+target_link_libraries(handlers PUBLIC settings xla_headers)
 
 # Shared by all instruction sets.
 add_library(cpu_runtime OBJECT
@@ -103,3 +104,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl
                       -mprefer-vector-width=512)
 endif()
+
+add_subdirectory(ffi/cuda)

@@ -1,5 +1,7 @@
 """Shared by the tests and by the examples in docstrings."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import numr_jax
 
 jax.config.update("jax_num_cpu_devices", 4)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # parallel workers share a GPU
 
 settings.register_profile(
     "quick",

@@ -1,9 +1,9 @@
-"""Races numr_jax against stock JAX and the other installed peers."""
+"""Races numr_jax against stock JAX and the other installed peers, on JAX's default device."""
 
 import argparse
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks import convolution, searching, solvers, sorting
 from benchmarks.measure import measure
 from benchmarks.report import progress_line, summary_table, write_docs
-from benchmarks.workload import Workload
+from benchmarks.workload import ON_GPU, Workload
 
 _FAMILIES = (sorting, searching, convolution, solvers)
 _MOST_DRAWS = 100_000  # so that a filter which matches nothing ends
@@ -32,12 +32,12 @@ def main() -> None:
     parser.add_argument("--random", type=int, metavar="N", help="draw N workloads; list the worst")
     parser.add_argument("--seed", type=int, default=0, help="for --random")
     parser.add_argument("--seconds", type=float, default=0.3, help="to time each library for")
-    parser.add_argument("--write-docs", action="store_true", help="rewrite docs/benchmarks.*")
+    parser.add_argument("--write-docs", action="store_true", help="rewrite the results in docs/")
     options = parser.parse_args()
     if options.write_docs and (options.filter or options.random):
         parser.error("--write-docs needs the whole table: no filter, and no --random")
 
-    table = (workload for family in _FAMILIES for workload in family.WORKLOADS)
+    table = chain(*(family.GPU_WORKLOADS if ON_GPU else family.WORKLOADS for family in _FAMILIES))
     workloads = _random_workloads(options.seed) if options.random else table
     chosen = (w for w in workloads if re.search(options.filter, f"{w.family}: {w.name}"))
     results = []

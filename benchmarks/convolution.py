@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import numr_jax as nx
-from benchmarks.workload import Workload, describe, draw, to_torch
+from benchmarks.workload import ON_GPU, SCALE_BITS, Workload, describe, draw, to_torch
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Conv:
             "PyTorch": partial(self._torch, False),
             "PyTorch, channels last": partial(self._torch, True),
         }
-        if self.dtype == "float32" and not self.gradients:
+        if self.dtype == "float32" and not self.gradients and not ON_GPU:
             peers |= {"ONNX Runtime": self._onnx_runtime, "ncnn": self._ncnn}
         modules = {"PyTorch": "torch", "ONNX Runtime": "onnxruntime", "ncnn": "ncnn"}
         return Workload(
@@ -114,6 +114,7 @@ class Conv:
     def _torch(self, channels_last: bool) -> Callable[[], Any]:
         import torch
 
+        torch.backends.cudnn.benchmark = True
         arrays, padding = self._planar()
         layout = torch.channels_last if channels_last else torch.contiguous_format
         x, w, bias, *dy = (
@@ -196,6 +197,23 @@ WORKLOADS = [
 ]
 
 
+GPU_WORKLOADS = [
+    Conv((128, 64, 56, 56), (64, 64, 3, 3), "bfloat16", channels_last=True).workload("resnet"),
+    Conv((64, 256, 28, 28), (256, 8, 3, 3)).workload("resnext"),
+    Conv((1, 1, 8192, 8192), (1, 1, 3, 3), "float64").workload("stencil"),
+    Conv((128, 144, 56, 56), (144, 1, 3, 3)).workload("mobilenet"),
+    Conv((128, 96, 56, 56), (96, 1, 7, 7), "bfloat16", channels_last=True).workload("convnext"),
+    Conv((128, 192, 28, 28), (192, 1, 7, 7), channels_last=True, gradients=True).workload(
+        "convnext"
+    ),
+    Conv((32, 128, 56, 56), (128, 1, 31, 31)).workload("replknet"),
+    Conv((8, 4096, 4096), (4096, 1, 4), "bfloat16", causal=True).workload("mamba"),
+    Conv(
+        (8, 4096, 2048), (4096, 1, 4), "bfloat16", causal=True, channels_last=True, gradients=True
+    ).workload("mamba"),
+]
+
+
 def _random(rng: np.random.Generator, depthwise: bool) -> Workload:
     def some(least: float, most: float) -> int:
         return int(np.exp(rng.uniform(np.log(least), np.log(most))))
@@ -209,7 +227,8 @@ def _random(rng: np.random.Generator, depthwise: bool) -> Workload:
     pixels = min(
         2e6 / (groups * max(channels, filters)), 5e8 / (groups * channels * filters * taps**rank)
     )
-    batch = some(1, 17)
+    pixels *= 2**SCALE_BITS
+    batch = some(1, 17 << SCALE_BITS // 2)
     length = max(int((pixels * rng.uniform(0.1, 1) / batch) ** (1 / rank)), 7)
     return Conv(
         (batch, groups * channels, *[length] * rank),

@@ -8,7 +8,10 @@ from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.measure import Measurement
+import jax
+
+from benchmarks.measure import Measurement, memory_ceiling
+from benchmarks.workload import ON_GPU
 from numr_jax._library import INSTRUCTION_SET
 
 
@@ -16,7 +19,7 @@ def progress_line(result: Measurement) -> str:
     return (
         f"{result.workload.name:<62} {1e3 * result.ours:8.3f} ms {result.ratio:6.2f}x"
         f" {result.best_peer:<7} {result.ratio_to_stock:7.1f}x JAX"
-    )
+    ) + (f" {result.share_of_ceiling:4.0%} of the ceiling" if ON_GPU else "")
 
 
 def summary_table(results: Sequence[Measurement]) -> str:
@@ -44,21 +47,24 @@ def write_docs(results: Sequence[Measurement], folder: Path) -> None:
             *(f"{1e3 * t:.3g}" if t < 1 else f"{1e3 * t:.0f}" for t in _times(result)),
             result.best_peer,
             f"{result.ratio:.1f}x",
+            *([f"{result.share_of_ceiling:.0%}"] if ON_GPU else []),
         ]
         for result in results
     ]
     headings = ["workload", "numr_jax, ms", "stock JAX, ms", "best peer, ms", "which", "ratio"]
+    headings += ["share of the memory ceiling"] * ON_GPU
+    stem = "benchmarks-gpu" if ON_GPU else "benchmarks"
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "numpy", "torch"))
     sections = [
-        "# Benchmark results",
+        f"# Benchmark results on the {'GPU' if ON_GPU else 'CPU'}",
         "Written by `python -m benchmarks --write-docs`; see [the method](performance.md).",
-        f"{os.cpu_count()} cores of {_processor()}, {INSTRUCTION_SET} kernels; {versions}.",
+        f"{_hardware()}; {versions}.",
         summary_table(results),
-        "![Speed relative to stock JAX and to the best peer](benchmarks.svg)",
+        f"![Speed relative to stock JAX and to the best peer]({stem}.svg)",
         _table(headings, rows),
     ]
-    (folder / "benchmarks.md").write_text("\n\n".join(sections) + "\n")
-    _write_chart(results, folder / "benchmarks.svg")
+    (folder / f"{stem}.md").write_text("\n\n".join(sections) + "\n")
+    _write_chart(results, folder / f"{stem}.svg")
 
 
 def _family(result: Measurement) -> str:
@@ -74,11 +80,15 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def _processor() -> str:
+def _hardware() -> str:
+    if ON_GPU:
+        return (
+            f"{jax.devices()[0].device_kind}, with a ceiling of {memory_ceiling() / 1e12:.2f} TB/s"
+        )
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+    return f"{os.cpu_count()} cores of {next(names, platform.machine())}, {INSTRUCTION_SET} kernels"
 
 
 def _write_chart(results: Sequence[Measurement], path: Path) -> None:

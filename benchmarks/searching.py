@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import numr_jax as nx
-from benchmarks.workload import Workload, describe, draw, random_rows
+from benchmarks.workload import SCALE_BITS, Workload, describe, draw, random_rows
 
 
 def _torch(name: str, *arguments: Any, **options: Any) -> Any:
@@ -170,7 +170,22 @@ WORKLOADS = [
 ]
 
 
-def _size(rng: np.random.Generator, least: float = 15, most: float = 22) -> int:
+GPU_WORKLOADS = [
+    searchsorted(1 << 24, 1 << 24),
+    searchsorted(256, 1 << 26),
+    searchsorted(64, 128, rows=262144),
+    unique(1 << 25, 1000),
+    unique(1 << 25, 1 << 25),
+    nonzero((8192, 8192), 0.1),
+    bincount(1 << 26, 256),
+    bincount(1 << 26, 100_000),
+    where((1 << 26,), (1 << 26,), (1 << 26,)),
+]
+
+
+def _size(
+    rng: np.random.Generator, least: float = 15 + SCALE_BITS, most: float = 22 + SCALE_BITS
+) -> int:
     return int(2 ** rng.uniform(least, most))
 
 
@@ -203,7 +218,8 @@ def random_search(rng: np.random.Generator) -> Workload:
 
 
 def random_where(rng: np.random.Generator) -> Workload:
-    full = np.exp2(rng.dirichlet(np.ones(rng.integers(1, 4))) * rng.uniform(15, 23)).astype(int)
+    shares = rng.dirichlet(np.ones(rng.integers(1, 4)))
+    full = np.exp2(shares * (rng.uniform(15, 23) + SCALE_BITS)).astype(int)
     shapes = [np.where(rng.random(len(full)) < 0.6, full, 1) for _ in range(3)]
     shapes[rng.integers(2)] = full
     dtype = str(rng.choice(["float32", "float32", "float64", "bfloat16", "int32"]))

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.linalg
 
 import numr_jax as nx
-from benchmarks.workload import Workload, describe, draw
+from benchmarks.workload import ON_GPU, SCALE_BITS, Workload, describe, draw
 
 
 def _torch() -> Any:
@@ -69,7 +69,8 @@ def solver(
         inputs,
         ours=differentiated(ours) if gradient else ours,
         stock=differentiated(stock) if gradient else stock,
-        numpy=None if gradient or (batch and operation == "forward_sub") else numpy,  # SciPy loops
+        # SciPy loops over a batch, and does not defer to CuPy.
+        numpy=None if gradient or ((batch or ON_GPU) and operation == "forward_sub") else numpy,
         torch=None if gradient else torch,
         tolerance=1e3 * float(np.finfo(dtype).eps),
     )
@@ -92,6 +93,17 @@ WORKLOADS = [
 ]
 
 
+GPU_WORKLOADS = [
+    solver("solve", 1 << 20, 3, "float32"),
+    solver("solve", 262144, 8, "float32"),
+    solver("solve", 16384, 32, "float64"),
+    solver("det", 1 << 20, 4, "float32"),
+    solver("forward_sub", 262144, 12, "float32"),
+    solver("solve", 0, 4096, "float32"),
+    solver("forward_sub", 0, 16384, "float32"),
+]
+
+
 def _random(rng: np.random.Generator, n: int, batch: int) -> Workload:
     operation, dtype = str(rng.choice(list(_OPERATIONS))), str(rng.choice(["float32", "float64"]))
     sides = int(n ** rng.random()) if rng.random() < 0.4 else 1
@@ -100,11 +112,11 @@ def _random(rng: np.random.Generator, n: int, batch: int) -> Workload:
 
 def random_batched(rng: np.random.Generator) -> Workload:
     n = int(2 ** rng.uniform(1, 6))
-    return _random(rng, n, int(2 ** rng.uniform(17, 21)) // n**2)
+    return _random(rng, n, int(2 ** (rng.uniform(17, 21) + SCALE_BITS)) // n**2)
 
 
 def random_large(rng: np.random.Generator) -> Workload:
-    return _random(rng, int(2 ** rng.uniform(6, 10.5)), 0)
+    return _random(rng, int(2 ** rng.uniform(6, 10.5 + SCALE_BITS / 2)), 0)
 
 
 RANDOM = [random_batched, random_large]

@@ -12,6 +12,11 @@ from benchmarks.workload import DISTRIBUTIONS, Workload, describe, draw, random_
 _DTYPES = ("float32",) * 4 + ("float64", "int32", "int64", "bfloat16", "float16", "uint8")
 
 
+def _stable_if_faster(dtype: str) -> dict[str, str]:
+    """NumPy's stable sort is a radix sort on bytes."""
+    return {"kind": "stable"} if dtype == "uint8" else {}
+
+
 def sort(shape: tuple[int, ...], dtype: str, data: str = "normal", axis: int = -1) -> Workload:
     return Workload(
         "sort",
@@ -19,8 +24,7 @@ def sort(shape: tuple[int, ...], dtype: str, data: str = "normal", axis: int = -
         lambda: (draw(shape, dtype, data, axis),),
         ours=partial(nx.sort, axis=axis),
         stock=partial(jnp.sort, axis=axis),
-        # NumPy's stable sort is a radix sort on bytes, and faster there than its default.
-        numpy=partial(np.sort, axis=axis, stable=dtype == "uint8"),
+        numpy=partial(np.sort, axis=axis, **_stable_if_faster(dtype)),
         torch=lambda x: x.sort(axis),
     )
 
@@ -32,7 +36,7 @@ def argsort(shape: tuple[int, ...], dtype: str, data: str = "normal", axis: int 
         lambda: (draw(shape, dtype, data, axis),),
         ours=partial(nx.argsort, axis=axis),
         stock=partial(jnp.argsort, axis=axis),
-        numpy=partial(np.argsort, axis=axis, stable=dtype == "uint8"),
+        numpy=partial(np.argsort, axis=axis, **_stable_if_faster(dtype)),
         torch=lambda x: x.argsort(axis),
     )
 
@@ -41,7 +45,7 @@ def top_k(
     shape: tuple[int, ...], dtype: str, k: int, data: str = "normal", axis: int = -1
 ) -> Workload:
     def numpy(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        indices = np.argpartition(x, -k, axis).take(range(-k, 0), axis)
+        indices = np.split(np.argpartition(x, -k, axis), [shape[axis] - k], axis)[1]
         values = np.take_along_axis(x, indices, axis)
         order = np.flip(np.argsort(values, axis), axis)
         return np.take_along_axis(values, order, axis), np.take_along_axis(indices, order, axis)
@@ -75,6 +79,24 @@ WORKLOADS = [
     top_k((1_000_000,), "float32", 1000),
     top_k((256, 10000), "float64", 100),
     top_k((32, 128256), "bfloat16", 50),
+]
+
+
+GPU_WORKLOADS = [
+    sort((1 << 26,), "float32"),
+    sort((1 << 20, 32), "float32"),
+    sort((32768, 1024), "float32"),
+    sort((256, 128256), "float32"),
+    sort((64, 524288), "float32", axis=0),
+    argsort((1 << 25,), "float32"),
+    argsort((262144, 128), "float32"),
+    argsort((8192, 4096), "float32"),
+    argsort((256, 128256), "bfloat16"),
+    top_k((256, 128256), "float32", 50),
+    top_k((8, 128256), "float32", 50),
+    top_k((262144, 256), "float32", 8),
+    top_k((1 << 26,), "float32", 1000),
+    top_k((1024, 65536), "bfloat16", 2048),
 ]
 
 

@@ -4,8 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+
+ON_GPU = jax.default_backend() == "gpu"
+SCALE_BITS = 4 if ON_GPU else 0  # random workloads are this many doublings larger
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,10 @@ class Workload:
 def to_torch(array: np.ndarray) -> Any:
     import torch
 
+    device = "cuda" if ON_GPU else "cpu"
     if array.dtype == jnp.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
 
 
 DISTRIBUTIONS = (
@@ -77,8 +82,9 @@ def describe(operation: str, shape: tuple[int, ...], dtype: str, *details: str) 
 
 
 def random_rows(rng: np.random.Generator) -> tuple[tuple[int, ...], int]:
-    """A shape of 30 thousand to 4 million elements, and an axis of it."""
-    size = 2 ** rng.uniform(15, 22)
+    """A shape of 30 thousand to 4 million elements, before scaling, and an axis of it."""
+    size = 2 ** (rng.uniform(15, 22) + SCALE_BITS)
+
     length = int(2 ** rng.uniform(1.5, np.log2(size)))
     rows = int(size / length)
     return ((length, rows), 0) if rng.random() < 0.25 else ((rows, length), -1)

@@ -9,8 +9,9 @@ XLA's batch partitioner sets two conditions:
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import chain, count
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import count
 from typing import Any
 
 import jax
@@ -23,7 +24,8 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir, lower_with_sharding_in_types
 from jax.interpreters import mlir
 
-import numr_jax._library  # noqa: F401  (registers the targets)
+from numr_jax._contraction import is_uncut, sum_slices
+from numr_jax._cuda import workspace_per_item
 
 
 def partition_count(ctx: mlir.LoweringRuleContext) -> int:
@@ -42,117 +44,82 @@ def call_target(
     batch_rank: int,
     partitions: int,
     attributes: Mapping[str, Any],
-) -> list[jax.Array]:
+    on_cuda: bool,
+) -> Sequence[jax.Array]:
     """Calls `target`. Of the batch axes, as many as the attribute `trailing` come last."""
-    trailing = attributes.get("trailing", 0)
+    emit = partial(_emit, target, partitions=partitions, on_cuda=on_cuda)
     if partitions == 1:
-        return _custom_call.bind(
-            *operands,
-            target=target,
-            results=tuple(results),
-            batch_rank=0,
-            attributes=(*attributes.items(),),
-        )
-
-    if attributes.get("contracted") and not attributes.get("sliced"):
-        return _sum_slices(target, operands, results, batch_rank, partitions, attributes)
-
+        return emit(*operands, results=results, batch_rank=0, attributes=attributes)
+    call = partial(_call_batch_first, emit, partitions=partitions, attributes=attributes)
+    if contracted := attributes.get("contracted"):
+        return sum_slices(call, operands, results, batch_rank, partitions, contracted)
     if all(array.ndim == batch_rank for array in (*operands, *results)):
         # JAX 0.10's partitioner gathers a call that has nothing but batch axes.
-        columns = call_target(
-            target,
+        columns = call(
             *(operand[..., None] for operand in operands),
             results=[aval.update(shape=(*aval.shape, 1)) for aval in results],
             batch_rank=batch_rank,
-            partitions=partitions,
-            attributes=attributes,
         )
         return [column[..., 0] for column in columns]
-
-    def batch_first(ndim: int) -> list[int]:
-        leading = batch_rank - trailing
-        return [*range(leading), *range(ndim - trailing, ndim), *range(leading, ndim - trailing)]
-
-    avals = tuple(_permute(aval, batch_first(aval.ndim)) for aval in results)
-    first, *rest = (
-        _widen(x.transpose(batch_first(x.ndim)), avals[0], batch_rank, partitions) for x in operands
-    )
-    outputs = _custom_call.bind(
-        # As a new value, it is free to take on the sharding of the others.
-        lax.optimization_barrier(first) if rest else first,
-        *rest,
-        target=target,
-        results=avals,
-        batch_rank=batch_rank,
-        attributes=(*{**attributes, "trailing": 0, "partitions": partitions}.items(),),
-    )
-    return [output.transpose(np.argsort(batch_first(output.ndim)).tolist()) for output in outputs]
+    return call(*operands, results=results, batch_rank=batch_rank)
 
 
-def _sum_slices(
-    target: str,
-    operands: Sequence[jax.Array],
+def _call_batch_first(
+    emit: Callable[..., Sequence[jax.Array]],
+    *operands: jax.Array,
     results: Sequence[ShapedArray],
     batch_rank: int,
     partitions: int,
     attributes: Mapping[str, Any],
 ) -> list[jax.Array]:
-    """Cuts each contracted axis into a slice per device, and adds the slices' results."""
-    axes = range(batch_rank, batch_rank + attributes["contracted"])
-    sharding = max((jax.typeof(x).sharding for x in operands), key=lambda s: sum(map(bool, s.spec)))
-    names = [sharding.spec[axis] for axis in axes]
-    sizes = [operands[0].shape[axis] for axis in axes]
+    trailing = attributes.get("trailing", 0)
 
-    def count_slices(size: int, name: Any) -> int:
-        if _is_uncut(size, name, sharding.mesh):
-            return 1
-        return math.gcd(size, partitions) if name else min(size, partitions)
+    def batch_first(ndim: int) -> list[int]:
+        leading = batch_rank - trailing
+        return [*range(leading), *range(ndim - trailing, ndim), *range(leading, ndim - trailing)]
 
-    counts = list(map(count_slices, sizes, names))
-    extras = [-size % count for size, count in zip(sizes, counts, strict=True)]
-
-    def cut(x: jax.Array) -> jax.Array:
-        if any(extra != 0 for extra in extras):  # zeros add nothing to the sums
-            x = jnp.pad(
-                x,
-                [(0, 0)] * batch_rank + [(0, n) for n in extras] + [(0, 0)] * (x.ndim - axes.stop),
-            )
-        pairs = chain(
-            *((count, x.shape[axis] // count) for count, axis in zip(counts, axes, strict=True))
-        )
-        spec = jax.P(
-            *jax.typeof(x).sharding.spec[:batch_rank], *chain(*((name, None) for name in names))
-        )
-        x = x.reshape(
-            *x.shape[:batch_rank],
-            *pairs,
-            *x.shape[axes.stop :],
-            out_sharding=sharding.update(spec=spec) if any(spec) else None,
-        )
-        return jnp.moveaxis(x, [2 * axis - batch_rank for axis in axes], axes)
-
-    def sliced(aval: ShapedArray) -> ShapedArray:
-        spec = jax.P(*aval.sharding.spec[:batch_rank], *names, *aval.sharding.spec[batch_rank:])
-        shape = (*aval.shape[:batch_rank], *counts, *aval.shape[batch_rank:])
-        dtype = aval.dtype if aval.dtype.itemsize >= 4 else np.dtype(np.float32)  # to round once
-        return aval.update(shape=shape, dtype=dtype, sharding=aval.sharding.update(spec=spec))
-
-    parts = call_target(
-        target,
-        *map(cut, operands),
-        results=[sliced(aval) for aval in results],
-        batch_rank=axes.stop,
-        partitions=partitions,
-        attributes={**attributes, "sliced": True},
+    avals = [_permute(aval, batch_first(aval.ndim)) for aval in results]
+    first, *rest = (
+        _widen(x.transpose(batch_first(x.ndim)), avals[0], batch_rank, partitions) for x in operands
     )
-    return [
-        part.sum(tuple(axes)).astype(aval.dtype) for part, aval in zip(parts, results, strict=True)
-    ]
+    outputs = emit(
+        # As a new value, it is free to take on the sharding of the others.
+        lax.optimization_barrier(first) if rest else first,
+        *rest,
+        results=avals,
+        batch_rank=batch_rank,
+        attributes={**attributes, "trailing": 0, "partitions": partitions},
+    )
+    return [output.transpose(np.argsort(batch_first(output.ndim)).tolist()) for output in outputs]
 
 
-def _is_uncut(size: int, mesh_axes: Any, mesh: Any) -> bool:
-    """Whether an axis is known to lie whole on every device."""
-    return is_symbolic_dim(size) or size == 0 or (mesh.are_all_axes_explicit and not mesh_axes)
+def _emit(
+    target: str,
+    *operands: jax.Array,
+    results: Sequence[ShapedArray],
+    batch_rank: int,
+    partitions: int,
+    attributes: Mapping[str, Any],
+    on_cuda: bool,
+) -> Sequence[jax.Array]:
+    """On CUDA, a workspace is one more result, which is cut like the others."""
+    workspace = []
+    if on_cuda:
+        types = list(map(jax.typeof, operands))
+        size = workspace_per_item(target, types, results, attributes, batch_rank, partitions)
+        attributes = {**attributes, "workspace": size > 0}
+        if size:
+            model = results[0]
+            sharding = model.sharding.update(spec=jax.P(*model.sharding.spec[:batch_rank], None))
+            shape = (*model.shape[:batch_rank], size)
+            workspace = [model.update(shape=shape, dtype=np.dtype(np.uint8), sharding=sharding)]
+    return _custom_call.bind(
+        *operands,
+        target=target,
+        results=(*results, *workspace),
+        batch_rank=batch_rank,
+        attributes=(*attributes.items(),),
+    )[: len(results)]
 
 
 def _widen(operand: jax.Array, result: ShapedArray, batch_rank: int, partitions: int) -> jax.Array:
@@ -160,7 +127,7 @@ def _widen(operand: jax.Array, result: ShapedArray, batch_rank: int, partitions:
     spec, mesh = result.sharding.spec[:batch_rank], result.sharding.mesh
     shape = list(operand.shape)
     for axis, full in enumerate(result.shape[:batch_rank]):
-        if shape[axis] != full and not _is_uncut(full, spec[axis], mesh):
+        if shape[axis] != full and not is_uncut(full, spec[axis], mesh):
             shape[axis] = min(full, partitions)
     sharding = result.sharding.update(spec=jax.P(*spec)) if any(spec) else None
     return jnp.broadcast_to(operand, shape, out_sharding=sharding)

@@ -27,6 +27,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.typing import DTypeLike
 
 from numr_jax._arguments import NATIVE_DTYPES
+from numr_jax._cuda import Declined
 from numr_jax._ffi_call import call_target, partition_count
 
 Results = Sequence[jax.Array | None]  # None in place of each that is not wanted, or is zero
@@ -41,14 +42,15 @@ class Core(NamedTuple):
 
 
 class Kernel:
-    """A primitive that runs the FFI target ``numr_<name>`` on the CPU, and stock JAX elsewhere.
+    """A primitive that runs the FFI target ``numr_<name>`` on a CPU or NVIDIA GPU.
 
     Args:
       name: The target's name without its prefix.
       ranks: The number of core axes of each operand. A call may leave out the last operands.
       results: ``results(*cores, **params)`` gives the `Core` of each result.
       reference: ``reference(*operands, **params)`` computes the results with stock JAX, for other
-        platforms and dtypes. It sees one item of the batch, unless there is a ``trailing``.
+        platforms and dtypes, and for calls that the CUDA kernels decline. It sees one item of the
+        batch, unless there is a ``trailing``.
       jvp: ``jvp(operands, tangents, **params)`` gives the results and their tangents. Without it,
         all tangents are zero.
       transpose: For a kernel that `jvp` applies to tangents. ``transpose(cotangent, *operands,
@@ -80,7 +82,8 @@ class Kernel:
             ad.primitive_transposes[primitive] = partial(self._transpose, transpose)
         partial_eval.dce_rules[primitive] = _drop_unused_results
         mlir.register_lowering(primitive, mlir.lower_fun(self._stock))
-        mlir.register_lowering(primitive, self._lower_on_cpu, platform="cpu")
+        for platform in ("cpu", "cuda"):
+            mlir.register_lowering(primitive, partial(self._lower, platform), platform=platform)
 
     def __call__(
         self, *operands: jax.Array, wanted: Sequence[bool] = (True,), **params: Any
@@ -195,7 +198,7 @@ class Kernel:
         batch_rank = 0 if "trailing" in params else self._batch_rank(operands[0], params)
         return map_items(compute, batch_rank, *operands)
 
-    def _lower_on_cpu(self, ctx: Any, *values: Any, **params: Any) -> Any:
+    def _lower(self, platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
         native = all(aval.dtype in NATIVE_DTYPES for aval in ctx.avals_in)
         if not native or any(map(is_symbolic_dim, jax.tree.leaves(params))):
             return mlir.lower_fun(self._stock)(ctx, *values, **params)
@@ -209,8 +212,12 @@ class Kernel:
             batch_rank=self._batch_rank(ctx.avals_in[0], params),
             partitions=partition_count(ctx),
             attributes=attributes,
+            on_cuda=platform == "cuda",
         )
-        return mlir.lower_fun(call)(ctx, *values)
+        try:
+            return mlir.lower_fun(call)(ctx, *values)
+        except Declined:
+            return mlir.lower_fun(self._stock)(ctx, *values, **params)
 
 
 def _split(values: Sequence[Any], rank: int, params: dict) -> tuple[tuple, tuple]:

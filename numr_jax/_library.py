@@ -1,8 +1,10 @@
-"""Loads the compiled kernels for this processor and registers them with XLA."""
+"""Loads the compiled kernels for this processor, and for GPUs, and registers them with XLA."""
 
 import functools
 import importlib
 import os
+from importlib.util import find_spec
+from typing import Any
 
 import jax
 
@@ -25,9 +27,13 @@ INSTRUCTION_SET = _choose_instruction_set()
 
 _MODULE = importlib.import_module(f"_numr_jax.cpu_{INSTRUCTION_SET}")
 
+CUDA_MODULE: Any = find_spec("_numr_jax.cuda") and importlib.import_module("_numr_jax.cuda")
+
 for _name, _handler in _MODULE.targets().items():
     jax.ffi.register_ffi_target(_name, _handler, platform="cpu")
     jax.ffi.register_ffi_target_as_batch_partitionable(_name)
+for _name, _handler in CUDA_MODULE.targets().items() if CUDA_MODULE else ():
+    jax.ffi.register_ffi_target(_name, _handler, platform="CUDA")
 
 
 @functools.cache

@@ -7,13 +7,23 @@ from collections.abc import Callable
 import jax
 
 
-def median_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
-    """Times `call` until its results are ready: after a warm-up, for about `budget` seconds."""
+def median_seconds(
+    call: Callable[[], object],
+    budget: float = 0.3,
+    queued: int = 1,
+    wait: Callable[[object], object] = jax.block_until_ready,
+) -> float:
+    """Times `call` until its results are ready: after a warm-up, for about `budget` seconds.
+
+    Each timing is of `queued` calls, of which only the last is waited for.
+    """
 
     def once() -> float:
         start = time.perf_counter()
-        jax.block_until_ready(call())
-        return time.perf_counter() - start
+        for _ in range(queued - 1):
+            call()
+        wait(call())
+        return (time.perf_counter() - start) / queued
 
     once()
     deadline = time.perf_counter() + budget

@@ -13,6 +13,9 @@ from jax.scipy import linalg
 import numr_jax as nx
 from tests.data import draw
 
+ON_GPU = jax.default_backend() == "gpu"
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
 
 @dataclass(frozen=True)
 class Op:

@@ -55,7 +55,11 @@ def test_searchsorted_of_any_size(seed, dtype, distribution):
 @pytest.mark.parametrize("dtype", SOME_DTYPES, ids=str)
 @pytest.mark.parametrize(("length", "count"), [(0, 2), (5, 1), (900, 3), (20, 50), (300, 400)])
 def test_searchsorted_by_row(length, count, dtype):
-    table, queries = draw((400, length), dtype, "specials"), draw((400, count), dtype, seed=1)
+    check_searchsorted_by_row(400, length, count, dtype)
+
+
+def check_searchsorted_by_row(rows, length, count, dtype):
+    table, queries = draw((rows, length), dtype, "specials"), draw((rows, count), dtype, seed=1)
     order = np.argsort(as_numbers(table), kind="stable")
     ordered = np.take_along_axis(table, order, 1)
     expected = np.int32(list(map(np.searchsorted, as_numbers(ordered), as_numbers(queries))))
@@ -212,6 +216,17 @@ def test_bincount(count, length, dtype):
             jnp.finfo(weight_dtype).tiny
         )
         assert (abs(as_numbers(np.asarray(result)) - exact) <= summing + rounding).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("repeats", [1, 100])
+def test_each_bin_has_its_own_range_and_special_values(repeats, dtype):
+    inf, nan, large = np.inf, np.nan, np.finfo(dtype).max / 1024
+    terms = [[1e-30, 3e-30], [large, 1], [inf, 1], [-inf, -inf], [inf, -inf], [nan, inf], [5, -5]]
+    weights = np.tile(np.array(terms, dtype), repeats)
+    totals = nx.bincount(np.arange(7).repeat(2 * repeats), weights.ravel(), length=8)
+    expected = np.multiply(repeats, [4e-30, large, inf, -inf, nan, nan, 0, 0])
+    np.testing.assert_allclose(totals, expected, rtol=16 * np.finfo(dtype).eps)
 
 
 @given(seeds, st.sampled_from(DTYPES), st.sampled_from(DTYPES))

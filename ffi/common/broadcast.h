@@ -55,6 +55,14 @@ class Broadcast {
     return other;
   }
 
+  // The same batch, except that `operand` has an item for each of the result's.
+  Broadcast WithOwnItems(int operand) const {
+    Broadcast other = *this;
+    int64_t stride = 1;
+    for (Axis& axis : other.axes_) axis.strides[operand] = stride, stride *= axis.size;
+    return other;
+  }
+
   // Axis 0 is the innermost. Axes that can be merged have been, and endless unit axes follow.
   Axis axis(size_t i) const { return i < axes_.size() ? axes_[i] : Axis{1, {}}; }
 

@@ -79,14 +79,18 @@ struct BasicElements {
     return {reinterpret_cast<Byte*>(elements), sizeof(T)};
   }
   template <typename T>
-  auto* as() const {
+  constexpr auto* as() const {
     return reinterpret_cast<std::conditional_t<std::is_const_v<Byte>, const T, T>*>(data);
   }
-  BasicElements operator+(int64_t count) const {
+  constexpr BasicElements operator+(int64_t count) const {
     return {data ? data + count * bytes : data, bytes};
   }
-  explicit operator bool() const { return data != nullptr; }
-  operator BasicElements<const std::byte>() const { return {data, bytes}; }
+  constexpr explicit operator bool() const { return data != nullptr; }
+  template <typename Other>
+    requires std::is_const_v<Other>
+  constexpr operator BasicElements<Other>() const {
+    return {data, bytes};
+  }
 };
 using Input = BasicElements<const std::byte>;
 using Output = BasicElements<std::byte>;

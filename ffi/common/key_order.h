@@ -53,6 +53,14 @@ class KeyOrder {
   // The inverse of Distinct.
   constexpr Key BitsOf(Key key) const { return Distinct<Key>(key ^ flip_) ^ flip_; }
 
+  // Where merges(): the two keys that stand for several bit patterns, and the bits of any other.
+  constexpr Key zero() const { return flip_; }
+  constexpr Key nan() const { return Key(largest_number_ + 1) ^ flip_; }
+  constexpr Key BitsOfNumber(Key key) const {
+    const Key number = key ^ flip_;
+    return number < 0 ? Key(-number | ~magnitude_) : number;
+  }
+
  private:
   Key magnitude_;
   Key flip_;

@@ -35,8 +35,18 @@ struct SolveProblem {
   Output determinant = {};
   Output mantissa = {}, exponent = {};  // of the determinant, which cannot overflow in this form
 
-  bool wants_determinant() const { return determinant || mantissa || exponent || cofactors; }
+  constexpr bool wants_determinant() const {
+    return determinant || mantissa || exponent || cofactors;
+  }
+  constexpr bool has_no_results() const {
+    return rows * (x ? right_sides : columns) == 0 && !wants_determinant();
+  }
 };
+
+// A pivot outside the matrix swaps nothing.
+constexpr int32_t CheckedPivot(int32_t pivot, int64_t k, int64_t rows) {
+  return 0 <= pivot && pivot < rows ? pivot : k;
+}
 
 void Solve(const SolveProblem& problem, int float_bytes, const Broadcast& batch,
            const Workers& workers);

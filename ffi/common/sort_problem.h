@@ -18,6 +18,7 @@ struct SortProblem {
   Output values;   // optional; the input's own bit patterns
   Output indices;  // optional; int32 or int64 positions in the row
 
+  bool merges() const { return dtype.is_float() && !order.total; }  // as in KeyOrder
   AxisShape output_shape() const { return shape.WithLength(keep); }
 
   // The same problem on `count` slabs, from slab `first` on.

@@ -20,6 +20,9 @@ void Require(bool condition, const char* message);
 
 int64_t Product(Dims dims);
 
+// From NumPy's name for it.
+DType DTypeNamed(std::string_view name);
+
 struct Array {
   DType dtype;
   Dims dims;

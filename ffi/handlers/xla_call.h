@@ -12,40 +12,10 @@ namespace numr {
 
 namespace ffi = xla::ffi;
 
-inline DType Describe(ffi::DataType type) {
-  using enum ffi::DataType;
-  const int bytes = ffi::ByteWidth(type);
-  switch (type) {
-    case PRED:
-    case U8:
-    case U16:
-    case U32:
-    case U64:
-      return {DType::kUnsigned, bytes};
-    case S8:
-    case S16:
-    case S32:
-    case S64:
-      return {DType::kSigned, bytes};
-    case F8E4M3FN:
-      return {DType::kFloat, bytes, 0x7e, 3};  // it has no infinity
-    case F8E5M2:
-      return {DType::kFloat, bytes, 0x7c, 2};
-    case F16:
-      return {DType::kFloat, bytes, 0x7c00, 10};
-    case BF16:
-      return {DType::kFloat, bytes, 0x7f80, 7};
-    case F32:
-      return kFloatDType<float>;
-    case F64:
-      return kFloatDType<double>;
-    default:
-      throw std::invalid_argument("there is no kernel for this dtype");
-  }
-}
+DType DTypeOf(ffi::DataType type);
 
 inline Array Describe(const ffi::AnyBuffer& buffer) {
-  return {Describe(buffer.element_type()),
+  return {DTypeOf(buffer.element_type()),
           Dims(buffer.dimensions().begin(), buffer.dimensions().size()),
           static_cast<std::byte*>(buffer.untyped_data())};
 }

@@ -280,9 +280,4 @@ NUMR_INLINE void ApplyFactors(const SolveProblem& p, Matrix<const S> a, const Pi
   for (int64_t k = swaps; p.transposed && k-- > 0;) SwapRows(b, width, 0, n, width, k, pivots[k]);
 }
 
-// A pivot outside the matrix swaps nothing.
-constexpr int32_t CheckedPivot(int32_t pivot, int64_t k, int64_t rows) {
-  return 0 <= pivot && pivot < rows ? pivot : k;
-}
-
 }  // namespace numr

@@ -45,8 +45,7 @@ void FactorThenSolve(SolveProblem p, int float_bytes, const Broadcast& batch, Wo
 
 void Solve(const SolveProblem& problem, int float_bytes, const Broadcast& batch,
            const Workers& workers) {
-  const bool empty = problem.rows * (problem.x ? problem.right_sides : problem.columns) == 0;
-  if (batch.size() == 0 || (empty && !problem.wants_determinant())) return;
+  if (batch.size() == 0 || problem.has_no_results()) return;
   if (problem.method == problem.kLu && problem.b && batch.Extent(0) * batch.Run(1) < batch.size()) {
     return FactorThenSolve(problem, float_bytes, batch, workers);
   }

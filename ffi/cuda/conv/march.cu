@@ -1,0 +1,141 @@
+// The common depthwise windows, 3x3 to 7x7 without stride or dilation, with the weights in
+// registers. A thread marches down a band of a few columns. Each row that it loads goes into the
+// sums of all the output rows whose windows hold it, and finishes the first of those. So every
+// input is loaded and converted once per band, and most instructions are multiply-adds.
+#include <limits>
+
+#include "cuda/conv/passes.cuh"
+
+namespace numr {
+namespace {
+
+constexpr int kBand = 4;  // columns
+constexpr int kThreads = 128;
+
+struct March {
+  Divisor<int32_t> bands, legs;  // in an image
+  int leg;                       // output rows
+  int threads;
+};
+
+template <typename T, int kTaps>
+__global__ void __launch_bounds__(kThreads, kTaps * kTaps * T::kGroups > 25 ? 4 : 5)
+    MarchDown(const __grid_constant__ Sweep s, const __grid_constant__ ForwardArrays<T> arrays,
+              typename T::Format format, March march) {
+  using Real = T::Real;
+  using Stack = T::Stack;
+  constexpr int kLoaded = kBand + kTaps - 1, kGroups = T::kGroups;
+  if (GridThread() >= march.threads) return;
+  const auto [of_slice, member] = s.slice.Divide(GridThread());
+  const auto [of_band, band] = march.bands.Divide(of_slice);
+  const auto [of_image, slice] = s.slices.Divide(of_band);
+  const auto [image, leg] = march.legs.Divide(of_image);
+  const int tile = slice * s.slice.value() + member, group = tile * kGroups;
+  if (tile >= s.tiles) return;
+  const auto items = arrays.batch(image);
+  const int column = band * kBand, row = leg * march.leg,
+            rows = min(march.leg, s.across.output - row);
+  int left, top;
+  s.along.Locate(column, 0, left), s.across.Locate(row, 0, top);
+  const uint32_t mask = s.InputMask(left);
+  const auto* x = arrays.x + items.of[0] * s.x.image + group * s.x.group +
+                  int64_t{top} * s.x.across + int64_t{left} * s.x.along;
+
+  Stack next[kLoaded];  // loaded one row ahead
+  const auto load = [&](int step) {
+#pragma unroll
+    for (Stack& stack : next) stack = {};
+    const bool exists = uint32_t(top + step) < uint32_t(s.across.input) && step < rows + kTaps - 1;
+    LoadSpaced(next, x, s.x.along, exists ? mask : 0);
+    x += s.x.across;
+  };
+  load(0);
+
+  Real weights[kTaps][kTaps][kGroups], biases[kGroups], sums[kTaps][kBand][kGroups] = {};
+#pragma unroll
+  for (int i = 0; i < kTaps; ++i) {
+    Stack stacks[kTaps];
+    LoadSpaced(stacks, arrays.w + items.of[1] * s.w.image + (group * s.w.group + i * s.w.across),
+               s.w.along, ~0u);
+#pragma unroll
+    for (int j = 0; j < kTaps * kGroups; ++j)
+      weights[i][j / kGroups][j % kGroups] = T::Value(format, stacks[j / kGroups], j % kGroups);
+  }
+  for (int g = 0; g < kGroups; ++g)
+    biases[g] = arrays.bias ? arrays.bias[items.of[2] * arrays.bias_stride + group + g] : 0;
+
+  auto* y = reinterpret_cast<T::Stored*>(arrays.y) + image * s.y.image +
+            (group * s.y.group + row * s.y.across + column * s.y.along);
+#pragma unroll 1
+  for (int step = 0; step < rows + kTaps - 1; ++step) {
+    Real inputs[kLoaded][kGroups];
+#pragma unroll
+    for (int j = 0; j < kLoaded * kGroups; ++j)
+      inputs[j / kGroups][j % kGroups] = T::Value(format, next[j / kGroups], j % kGroups);
+    load(step + 1);
+    // sums[i] becomes the output row that has had its taps up to row i.
+#pragma unroll
+    for (int i = kTaps - 1; i >= 0; --i) {
+#pragma unroll
+      for (int k = 0; k < kBand * kGroups; ++k) {
+        const int r = k / kGroups, g = k % kGroups;
+        Real sum = i ? sums[i - 1][r][g] : biases[g];
+#pragma unroll
+        for (int j = 0; j < kTaps; ++j) sum += weights[i][j][g] * inputs[r + j][g];
+        sums[i][r][g] = sum;
+      }
+    }
+    if (step < kTaps - 1) continue;
+    auto* to = y;
+#pragma unroll
+    for (int r = 0; r < kBand; ++r, to += s.y.along) {
+      Pack<typename T::Stored, kGroups> stack;
+      for (int g = 0; g < kGroups; ++g) stack.at[g] = format.Encode(sums[kTaps - 1][r][g]);
+      if (column + r < s.along.output) *reinterpret_cast<decltype(stack)*>(to) = stack;
+    }
+    y += s.y.across;
+  }
+}
+
+template <typename T, int kTaps>
+void MarchAs(const ConvProblem& p, const Broadcast& batch, typename T::Format format,
+             const Workers& workers) {
+  const Sweep s(p, T::kShape, Sweep::kConsecutive);
+  const int64_t bands = CeilDiv(s.along.output, kBand),
+                columns = batch.size() * bands * s.slices.value() * s.slice.value();
+  // A leg repeats kTaps - 1 rows of the one before, so legs are only as many as keep the GPU evenly
+  // busy.
+  const int64_t wanted = std::clamp<int64_t>(CeilDiv(TUNE(3, 4) * kResidentThreads / 4, columns), 1,
+                                             CeilDiv(s.across.output, 4 * (kTaps - 1)));
+  const Spans legs(1, s.across.output, wanted, 1);
+  const int threads = CheckedThreads(columns * legs.count);
+  workers.Launch(MarchDown<T, kTaps>, {CeilDiv(threads, kThreads), kThreads}, s, {p, s, batch},
+                 format, {bands, legs.count, int(legs.size), threads});
+}
+
+}  // namespace
+
+bool ForwardByMarching(const ConvProblem& p, const Broadcast& batch, const Workers& workers) {
+  const ConvGeometry& g = p.geometry;
+  const int64_t taps = g.rows.taps, bytes = p.x.dtype.bytes;
+  if (g.in_channels * g.out_channels > 1 || !IsPlain(g.rows) || !IsPlain(g.columns) ||
+      g.columns.taps != taps || (taps != 3 && taps != 5 && taps != 7) ||
+      (bytes != 2 && bytes != 4) || p.y.dtype != p.x.dtype ||
+      !(TUNE(4, 1) >> !ChannelsAreAdjacent(p) & 1)) {
+    return false;
+  }
+  VisitFormat(p.x.dtype, [&]<typename Format>(Format format) {
+    if constexpr (constexpr int kBytes = sizeof(typename Format::Stored);
+                  kBytes == 2 || kBytes == 4) {
+      using Single = Tile<Format, 1, 1>;
+      // Pairs double the bytes in flight, which only small windows need and have registers for.
+      const auto three = CanPairGroups(p) ? MarchAs<Tile<Format, 2, 1>, 3> : MarchAs<Single, 3>;
+      (taps == 3   ? three
+       : taps == 5 ? MarchAs<Single, 5>
+                   : MarchAs<Single, 7>)(p, batch, format, workers);
+    }
+  });
+  return true;
+}
+
+}  // namespace numr

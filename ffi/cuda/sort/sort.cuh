@@ -1,0 +1,56 @@
+// The algorithms of the sorting family on a GPU.
+#pragma once
+
+#include <optional>
+
+#include "common/sort_problem.h"
+#include "cuda/indexing.cuh"
+
+namespace numr {
+
+inline constexpr int kLongestNetworkRow = 4096;
+
+// With `labels`, which are laid out like the input, each element's label stands for its index.
+void SortWithLabels(const SortProblem& problem, const int32_t* labels, const Workers& workers);
+void NetworkSort(const SortProblem& problem, const int32_t* labels, const Workers& workers);
+void RadixSort(const SortProblem& problem, const int32_t* labels, const Workers& workers);
+
+// TopK, where `keep` is at most kWarp.
+void WarpSelect(const SortProblem& problem, const Workers& workers);
+
+// The only parts of each row that need be read: `count` ascending groups of 2^bits elements.
+struct Groups {
+  const int32_t* numbers = nullptr;  // laid out like the rows
+  int64_t count = 0;
+  int bits = 0;
+};
+
+// Finds the same elements as TopK. Unless it `ranks` them, they stay in input order.
+struct Selection {
+  SortProblem problem;
+  Groups groups = {};
+  bool ranks = false;
+};
+
+inline constexpr int kMostRanked = 128;  // by comparing all pairs
+bool CanRank(const Selection& selection);
+
+// `first` has the same rows and element width. Where it can, it shares a launch with the other.
+void RadixSelect(const std::optional<Selection>& first, const Selection& selection,
+                 const Workers& workers);
+
+// A key that is greater for an element that comes earlier in a top-k.
+template <typename Key>
+class Merit {
+ public:
+  explicit Merit(const SortProblem& problem)
+      : order_(problem.dtype, {!problem.order.descending, true}) {}
+
+  NUMR_DEVICE WideKey<Key> operator()(Key bits) const { return order_.Distinct(bits); }
+  NUMR_DEVICE Key BitsOf(Key merit) const { return order_.BitsOf(merit); }
+
+ private:
+  KeyOrder<Key> order_;
+};
+
+}  // namespace numr

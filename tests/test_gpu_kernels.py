@@ -1,0 +1,181 @@
+"""The CUDA kernels against NumPy, on both sides of each of their own changes of algorithm.
+
+Together these launch every kernel, so this is the file to run under compute-sanitizer.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import numr_jax as nx
+from tests import test_conv_kernels as convolving
+from tests import test_search_kernels as searching
+from tests import test_solver_kernels as solving
+from tests import test_sort_kernels as sorting
+from tests.data import as_numbers, assert_identical, draw
+from tests.ops import needs_gpu
+from tests.test_search_kernels import x64  # noqa: F401
+
+pytestmark = needs_gpu
+
+WIDTHS = [np.dtype(d) for d in (jnp.float8_e5m2, "int16", "float32", "uint32", "float64")]
+every_width = pytest.mark.parametrize("dtype", WIDTHS, ids=str)
+
+
+@every_width
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1500, 3, 1),  # several rows in a thread
+        (9, 500, 1),  # in a warp
+        (2, 4096, 1),  # in a block
+        (3, 5, 100),
+        (1, 1030, 5),
+        (2, 4097, 1),  # one tile of the radix sort
+        (1, 90_000, 1),  # more tiles than one look back takes in
+        (2, 9000, 2),
+    ],
+    ids=str,
+)
+def test_sort(shape, dtype):
+    for seed, distribution in enumerate(["specials", "few values"]):
+        sorting.check_sort(draw(shape, dtype, distribution, seed), 1, descending=seed == 1)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_sort_skips_the_bytes_that_never_vary(dtype):
+    for mask in (0, 0xFF00, 0x7F00FF, 0x7FFF00FF):
+        sorting.check_sort(draw((2, 9000), dtype, "any bits") & mask, 1, descending=False)
+
+
+@every_width
+@pytest.mark.parametrize(
+    ("shape", "k"),
+    [
+        ((150, 32, 1), 3),  # a network
+        ((9, 33, 1), 8),  # warps
+        ((9, 2048, 1), 32),
+        ((2, 300, 5), 1),
+        ((3, 2049, 1), 33),  # radix selection
+        ((1, 3000, 3), 100),
+        ((2048, 520, 1), 33),  # in narrow blocks
+        ((1, 40_000, 1), 5000),  # in several blocks, and a radix sort
+        ((2, 8200, 1), 9),  # groups
+        ((1, 70_001, 1), 2),
+        ((1, 70_001, 2), 1050),
+        ((1, 5000, 1), 4000),  # a radix sort alone
+    ],
+    ids=str,
+)
+def test_top_k(shape, k, dtype):
+    for seed, distribution in enumerate(["specials", "ascending", "constant"]):
+        x = draw(shape, dtype, distribution, seed)
+        sorting.check_top_k(x, k, 1, "largest" if seed else "smallest")
+
+
+@every_width
+@pytest.mark.parametrize("length", [1, 256, 4096, 4097, 270_000])
+def test_searchsorted_in_a_tree(length, dtype):
+    searching.check_searchsorted(length, 2**18 + 5, dtype, "specials", 0)
+
+
+@every_width
+@pytest.mark.parametrize(("rows", "length"), [(6001, 64), (600, 300), (50, 5000)])
+def test_searchsorted_in_a_tree_per_row(rows, length, dtype):
+    searching.check_searchsorted_by_row(rows, length, 2**18 // rows + 1, dtype)
+
+
+@every_width
+@pytest.mark.parametrize(("length", "size"), [(1000, 2000), (9000, 5), (270_000, 300)])
+def test_unique(length, size, dtype):
+    searching.check_unique(draw((length,), dtype, "specials", 1), size, equal_nan=size == 300)
+
+
+@every_width
+@pytest.mark.parametrize("shape", [(50, 7), (3, 5000), (1, 270_000)], ids=str)
+def test_nonzero_by_row(shape, dtype):
+    x, size = searching.sparse(shape, dtype, 0.3), shape[1] // 3
+    rows = [np.append(np.flatnonzero(row), [-1] * size)[:size] for row in as_numbers(x)]
+    for wide in {True, dtype.itemsize == 8}:
+        with jax.enable_x64(wide):
+            found = jax.vmap(lambda row: nx.flatnonzero(row, size=size, fill_value=-1))(x)
+        np.testing.assert_array_equal(found, rows)
+
+
+@every_width
+@pytest.mark.parametrize(
+    "shape", [(99, 37, 1), (2, 70_001, 1), (2, 900, 3), (3, 7, 40), (1, 99, 260)], ids=str
+)
+def test_count_nonzero(shape, dtype):
+    x = searching.sparse(shape, dtype, 0.5)
+    assert_identical(nx.count_nonzero(x, 1), (as_numbers(x) != 0).sum(1))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
+def test_unravel_index(dtype):
+    searching.test_unravel_index((127,) * 5, np.dtype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("count", "length"), [(100, 9), (20_000, 100), (600_000, 3000), (30_000, 50_000)]
+)
+def test_bincount(count, length):
+    searching.test_bincount(count, length, np.dtype("int32"))
+
+
+def test_bincount_in_several_windows():
+    x = np.random.default_rng(0).integers(0, 60_001, (40, 60_001), np.int32)
+    expected = [np.bincount(row, minlength=60_001) for row in x]
+    assert_identical(jax.vmap(lambda row: nx.bincount(row, length=60_001))(x), expected)
+
+
+@every_width
+@pytest.mark.parametrize("condition_dtype", ["bool", "float16", "int32", "float64"])
+def test_where(condition_dtype, dtype):
+    for shapes in [
+        [(1001,), (1001,), ()],
+        [(5, 1), (5, 48), (48,)],
+        [(9, 1, 3), (9, 7, 3), (7, 1)],
+    ]:
+        condition = searching.sparse(shapes[0], np.dtype(condition_dtype), 0.5)
+        x, y = (draw(shape, dtype, "any bits", i) for i, shape in enumerate(shapes[1:]))
+        assert_identical(nx.where(condition, x, y), np.where(as_numbers(condition) != 0, x, y))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("dtype", ["float8_e5m2", "bfloat16", "float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "options"),
+    [
+        ((3, 70, 19, 21), (70, 1, 3, 5), {"padding": ((1, 1), (4, 0))}),  # pairs of groups
+        ((2, 3, 30, 25), (3, 1, 19, 11), {"stride": (2, 1), "padding": ((9, 9), (-1, 2))}),
+        ((2, 4, 1, 700), (20, 1, 1, 40), {"dilation": (1, 3)}),  # several filters, in one row
+        ((2, 3, 5, 44), (3, 1, 2, 13), {"padding": ((1, 0), (7, 5))}),  # packed rows
+        ((2, 4, 3, 28), (10, 2, 1, 4), {"padding": ((0, 0), (3, 0))}),
+        *(((2, c, 37, 11), (c, 1, k, k), convolving.SAME) for c, k in [(6, 3), (3, 5), (3, 7)]),
+    ],
+    ids=str,
+)
+def test_convolution(x_shape, w_shape, options, dtype, channels_last):
+    convolving.check(x_shape, w_shape, jnp.dtype(dtype), channels_last, **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("batch", "n", "sides"),
+    [(99, 2, 1), (9, 3, 2), (9, 8, 4), (5, 13, 70), (3, 32, 1), (3, 33, 2), (2, 64, 64)],
+)
+def test_solvers_in_teams_of_each_size(batch, n, sides, dtype):
+    solving.test_solve_and_inv(batch, n, sides, dtype)
+    solving.test_triangular(batch, n, sides, dtype)
+    solving.test_cholesky(batch, n, sides, dtype)
+    solving.test_determinants(batch, n, sides, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("batch", "n", "sides"), [(3, 65, 2), (1, 300, 1)])
+def test_solvers_by_blocks(batch, n, sides, dtype):
+    solving.test_triangular(batch, n, sides, dtype)
+    solving.test_solve_and_inv(batch, n, sides, dtype)
+    solving.test_determinants(batch, n, sides, dtype)
