@@ -67,6 +67,14 @@ NUMR_INLINE Vec<T> Iota() {
   }(std::make_integer_sequence<int, kLanes<T>>{});
 }
 
+// Compilers make one instruction of this, but not of __builtin_convertvector.
+template <typename T, typename V>
+NUMR_INLINE Vec<T> Widen(V narrow) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) NUMR_INLINE_LAMBDA {
+    return Vec<T>{T(narrow[I])...};
+  }(std::make_integer_sequence<int, kLanes<T>>{});
+}
+
 template <typename V>
 NUMR_INLINE V Min(V a, V b) {
   return a < b ? a : b;

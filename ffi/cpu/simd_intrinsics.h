@@ -1,5 +1,5 @@
-// What the vector extensions cannot express well: lane masks as bits, compression, and vectors
-// assembled from 16-byte pieces. This is the only file that names an instruction.
+// What the vector extensions cannot express well: lane masks as bits, compression, permutation, and
+// vectors assembled from 16-byte pieces. This is the only file that names an instruction.
 #pragma once
 
 #include <array>
@@ -126,6 +126,27 @@ NUMR_INLINE void KeepInRegister([[maybe_unused]] V& v) {
 
 inline constexpr int kPieceBytes = 16;
 inline constexpr int kPieces = kVectorBytes / kPieceBytes;
+
+// Lane i of the result is lane order[i] of v, which is a piece of bytes or a vector of 32-bit
+// lanes.
+template <typename V>
+NUMR_INLINE V Permute(V v, V order) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) == kPieceBytes) {
+    return V(_mm_shuffle_epi8(__m128i(v), __m128i(order)));
+  } else {
+#if defined(__AVX512F__)
+    return V(_mm512_maskz_permutexvar_epi32(-1, __m512i(order), __m512i(v)));
+#else
+    return V(_mm256_permutevar8x32_epi32(__m256i(v), __m256i(order)));
+#endif
+  }
+#else
+  V result;
+  for (int i = 0; i < kLanesOf<V>; ++i) result[i] = v[order[i]];
+  return result;
+#endif
+}
 
 // A vector whose 16-byte piece p comes from `from + p * stride`.
 template <typename T>

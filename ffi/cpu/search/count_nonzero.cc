@@ -25,10 +25,11 @@ void CountRows(const Int* input, Int bits, int64_t rows, int64_t length, Count* 
     workers = workers.For(rows * (2 + length * sizeof(Int) / kBytesPerCycle));
     return ParallelRanges(workers, rows, kMaskBits, [&](int64_t row, int64_t end) {
       while (row < end) {
-        const uint64_t mask = test(row * length, std::min(kMaskBits, (rows - row) * length));
-        for (int64_t i = 0; i < per_mask && row < end; ++i) {
-          counts[row++] = std::popcount(mask >> (i * length) & LowBits(length));
-        }
+        uint64_t mask = test(row * length, std::min(kMaskBits, (rows - row) * length));
+        const int64_t stop = std::min(row + per_mask, end), shift = length % kMaskBits;
+        const uint64_t one_row = LowBits(length);
+#pragma GCC unroll 4
+        for (; row < stop; ++row, mask >>= shift) counts[row] = std::popcount(mask & one_row);
       }
     });
   }

@@ -1,30 +1,145 @@
-// Along the innermost axis each operand is either contiguous or constant. One loop serves both: it
-// takes short steps, and a constant operand is a single step's worth of copies that never advances.
+// The output is walked in runs, over each of which an operand is contiguous or constant. One loop
+// serves both: it takes short steps, and a constant operand is a single step's worth of copies that
+// never advances.
 //
-// Where that axis is short, several runs of it go through the loop together. An operand that is not
-// contiguous over them is first expanded in the L1 cache, and kept for as long as it stays the
-// same.
+// Where the innermost axis is short, a run covers several axes. An operand that is
+// neither contiguous nor constant over them is expanded in the L1 cache by a list of permutations,
+// which is the same for every run.
 #include <algorithm>
 
 #include "common/search_problems.h"
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/simd_intrinsics.h"
 
 namespace numr {
 namespace {
 
-constexpr int64_t kStep = 64;     // elements: whole vectors of every width
-constexpr int64_t kBlock = 1024;  // elements of short runs that go together
-constexpr int64_t kShortRun = 2 * kStep;
+constexpr int kStep = 4;               // vectors
+constexpr int64_t kShortestRun = 32;   // elements: fewer do not repay a run's set-up
+constexpr int64_t kExpandedRun = 512;  // elements: with their permutations, they fit the L1 cache
+constexpr int64_t kLongestRun = 8192;  // elements: longer axes are cut, for threads to share
+// Skipping less of an operand costs more, by upsetting the prefetcher, than reading it does.
+constexpr size_t kLeastSkippedBytes = 2048;
 constexpr int64_t kBytesPerCycle = 4;  // of output
 
-struct Block {
-  int64_t rows, columns;
-  bool operator==(const Block&) const = default;
+// A run takes the axes before `axis` whole, and `chunk` positions of that one, or what is left.
+struct Runs {
+  Runs(const Broadcast& batch, int64_t shortest) : batch(batch) {
+    // Only an operand that holds copies for several devices can have a stride above 1.
+    const bool plain =
+        batch.axis(0).size >= shortest && std::ranges::max(batch.axis(0).strides) <= 1;
+    while (!plain && unit * batch.axis(axis).size < batch.size() &&
+           unit * batch.axis(axis).size <= kExpandedRun) {
+      unit *= batch.axis(axis++).size;
+    }
+    line = unit * batch.axis(axis).size;
+    chunk = std::min(line, plain ? kLongestRun : kExpandedRun) / unit;
+    per_line = CeilDiv(line, chunk * unit);
+  }
+
+  int64_t count() const { return batch.size() / line * per_line; }
+
+  // Calls visit(first element, length, the operands' first items) for runs [begin, end).
+  template <typename Visit>
+  NUMR_INLINE void ForEach(int64_t begin, int64_t end, Visit visit) const {
+    // Whole lines follow one another along the next axis.
+    const bool whole = per_line == 1;
+    const Broadcast::Axis along = batch.axis(axis + whole);
+    const int64_t longest = chunk * unit, advance = whole ? 1 : chunk;
+    const int64_t sweep = along.size * (whole ? line : unit);
+    int64_t at = begin / per_line * line + begin % per_line * longest;
+    while (begin < end) {
+      auto items = batch.Items(at);
+      for (const int64_t stop = (at / sweep + 1) * sweep; at < stop && begin < end; ++begin) {
+        const int64_t length = std::min(longest, stop - at);
+        visit(at, length, items);
+        at += length;
+        Unroll<3>([&](auto i) NUMR_INLINE_LAMBDA { items[i] += advance * along.strides[i]; });
+      }
+    }
+  }
+
+  const Broadcast& batch;
+  int axis = 0;
+  int64_t unit = 1, line;  // elements in the whole axes, and in those with `axis`
+  int64_t chunk, per_line;
 };
 
-// A step of a block, from its element i on, is at data[i & mask].
+// How an operand of type T lies over a run.
+template <typename T>
+class Pattern {
+ public:
+  Pattern(const Runs& runs, int operand) : extent_(runs.batch.Extent(operand)) {
+    const auto size = [&](int i) { return i < runs.axis ? runs.batch.axis(i).size : runs.chunk; };
+    for (int64_t i = 0, inner = 1; i <= runs.axis && size(i) > 1; inner *= size(i++)) {
+      contiguous_ &= runs.batch.axis(i).strides[operand] == inner;
+      constant_ &= runs.batch.axis(i).strides[operand] == 0;
+    }
+    if (contiguous_ || constant_) return;
+    int64_t sources[kExpandedRun], length = 1;
+    sources[0] = 0;
+    for (int i = 0; i <= runs.axis; length *= size(i++)) {
+      const int64_t stride = runs.batch.axis(i).strides[operand], end = length * size(i);
+      for (int64_t j = length; j < end; ++j) sources[j] = sources[j - length] + stride;
+    }
+    // Each move takes as many elements as one load of the operand holds.
+    moves_.reserve(length / kMoved + 1);
+    for (int64_t first = 0, end; first < length; first = end) {
+      int64_t low = sources[first], high = low;
+      for (end = first + 1; end < std::min(length, first + kMoved); ++end) {
+        if (std::max(high, sources[end]) - std::min(low, sources[end]) >= kMoved) break;
+        low = std::min(low, sources[end]), high = std::max(high, sources[end]);
+      }
+      Move& move = moves_.emplace_back();
+      move.from = low, move.to = first;
+      for (int64_t i = 0; i < (end - first) * kUnits; ++i)
+        move.order[i] = (sources[first + i / kUnits] - low) * kUnits + i % kUnits;
+      reach_ = std::max(reach_, low + kMoved);
+    }
+  }
+
+  bool contiguous() const { return contiguous_; }
+  bool constant() const { return constant_; }
+
+  // Writes the run that starts at `item`, and may overwrite the rest of a whole run and a vector.
+  void Expand(const T* data, int64_t item, T* to) const {
+    const auto apply = [=](const Move& move, const T* from) NUMR_INLINE_LAMBDA {
+      Store(reinterpret_cast<Unit*>(to + move.to),
+            Permute(Load<Unit, kCount>(reinterpret_cast<const Unit*>(from)),
+                    Load<Unit, kCount>(move.order)));
+    };
+    const bool inside = item + reach_ <= extent_;
+    for (const Move& move : moves_) {
+      const int64_t first = item + move.from;
+      if (inside || first + kMoved <= extent_) [[likely]] {
+        apply(move, data + first);
+      } else if (first < extent_) {
+        T padded[kMoved] = {};
+        std::copy(data + first, data + extent_, padded);
+        apply(move, padded);
+      }
+    }
+  }
+
+ private:
+  // Whole vectors can be permuted only in 32-bit units.
+  using Unit = std::conditional_t<sizeof(T) < 4, uint8_t, uint32_t>;
+  static constexpr int kCount = sizeof(T) < 4 ? kPieceBytes : kLanes<Unit>;
+  static constexpr int64_t kUnits = sizeof(T) / sizeof(Unit), kMoved = kCount / kUnits;
+
+  struct Move {
+    Unit order[kCount];
+    int64_t from, to;
+  };
+
+  const int64_t extent_;
+  int64_t reach_ = 0;  // of the loads, from the run's first item
+  bool contiguous_ = true, constant_ = true;
+  std::vector<Move> moves_;
+};
+
+// A step of a run, from its element i on, is at data[i & mask].
 template <typename T>
 struct Stream {
   const T* data;
@@ -35,87 +150,76 @@ struct Stream {
 };
 
 template <typename T>
-class BlockReader {
+class Reader {
  public:
-  BlockReader(Input data, const Broadcast& batch, int operand)
+  Reader(Input data, const Pattern<T>& pattern, T* buffer)
       : data_(data.as<T>()),
-        column_stride_(batch.axis(0).strides[operand]),
-        row_stride_(batch.axis(1).strides[operand]) {}
+        pattern_(pattern),
+        buffer_(buffer),
+        contiguous_(pattern.contiguous()),
+        constant_(pattern.constant()) {}
 
-  Stream<T> Read(int64_t item, Block block) {
-    const T* const first = data_ + item;
-    if (column_stride_ == 1 && (block.rows == 1 || row_stride_ == block.columns))
-      return {first, -1};
-    const bool constant = column_stride_ == 0 && (block.rows == 1 || row_stride_ == 0);
-    if (constant) block = {1, kStep};
-    if (first != expanded_from_ || block != expanded_) Expand(first, block);
-    return {buffer_, constant ? 0 : -1};
+  NUMR_INLINE Stream<T> Read(int64_t item) {
+    if (contiguous_) return {data_ + item, -1};
+    if (constant_) {
+      const Vec<T> copies = Splat(data_[item]);
+      Unroll<kStep>([&](auto i) { Store(buffer_ + i * kLanes<T>, copies); });
+      return {buffer_, 0};
+    }
+    if (item != expanded_) pattern_.Expand(data_, expanded_ = item, buffer_);
+    return {buffer_, -1};
   }
 
  private:
-  void Expand(const T* first, Block block) {
-    for (int64_t row = 0; row < block.rows; ++row) {
-      const T* const from = first + row * row_stride_;
-      T* const to = buffer_ + row * block.columns;
-      if (column_stride_ == 0) {
-        for (int64_t i = 0; i < block.columns; i += kLanes<T>) Store(to + i, Splat(*from));
-      } else if (column_stride_ == 1) {
-        std::copy_n(from, block.columns, to);
-      } else {
-        for (int64_t i = 0; i < block.columns; ++i) to[i] = from[i * column_stride_];
-      }
-    }
-    expanded_from_ = first;
-    expanded_ = block;
-  }
-
-  const T* data_;
-  int64_t column_stride_, row_stride_;
-  const T* expanded_from_ = nullptr;
-  Block expanded_{};
-  alignas(kCacheLineBytes) T buffer_[kBlock + kLanes<T>];
+  const T* const data_;
+  const Pattern<T>& pattern_;
+  T* const buffer_;
+  const bool contiguous_, constant_;
+  int64_t expanded_ = -1;
 };
 
 template <typename Condition, typename T>
-void Select(Stream<Condition> condition, Condition nonzero_bits, Stream<T> x, Stream<T> y,
-            int64_t count, T* out) {
-  if (condition.constant()) x = y = *condition.data & nonzero_bits ? x : y;  // reads only one
-  const auto step = [&](int64_t at, int64_t size) NUMR_INLINE_LAMBDA {
-    const Condition* const conditions = condition.At(at);
-    const T *const xs = x.At(at), *const ys = y.At(at);
-#pragma omp simd
-    for (int64_t i = 0; i < size; ++i) {
-      const T if_true = xs[i], if_false = ys[i];
-      out[at + i] = Condition(conditions[i] & nonzero_bits) == 0 ? if_false : if_true;
-    }
+NUMR_INLINE void Select(Stream<Condition> condition, Condition nonzero_bits, Stream<T> x,
+                        Stream<T> y, int64_t count, T* out) {
+  if (condition.constant() && count * sizeof(T) >= kLeastSkippedBytes) {
+    x = y = *condition.data & nonzero_bits ? x : y;
+  }
+  using Wider = std::conditional_t<(sizeof(Condition) > sizeof(T)), Condition, T>;
+  constexpr int kCount = kLanes<Wider>;
+  const auto select = [&](int64_t at, int i) NUMR_INLINE_LAMBDA {
+    const auto is_false =
+        (Widen<Wider>(Load<Condition, kCount>(condition.At(at) + i)) & nonzero_bits) == 0;
+    Store(out + at + i, __builtin_convertvector(is_false, Vec<Signed<T>, kCount>) < 0
+                            ? Load<T, kCount>(y.At(at) + i)
+                            : Load<T, kCount>(x.At(at) + i));
   };
+  if (count < kCount) {
+    for (int64_t i = 0; i < count; ++i) out[i] = *(*condition.At(i) & nonzero_bits ? x : y).At(i);
+    return;
+  }
   int64_t at = 0;
-  for (; at + kStep < count; at += kStep) step(at, kStep);
-  // The last step goes back to fit.
-  count < kStep ? step(0, count) : step(count - kStep, kStep);
+  for (; at + kStep * kCount < count; at += kStep * kCount)
+    Unroll<kStep>([&](auto i) NUMR_INLINE_LAMBDA { select(at, i * kCount); });
+  for (; at + kCount < count; at += kCount) select(at, 0);
+  select(count - kCount, 0);  // the last goes back to fit
 }
 
 template <typename Condition, typename T>
 void WhereAs(Condition nonzero_bits, Input condition, Input x, Input y, T* out,
              const Broadcast& batch, Workers workers) {
-  const int64_t width = batch.axis(0).size, height = batch.axis(1).size;
-  const bool short_runs = width < kShortRun;
-  // Only an operand that holds copies for several devices can have a longer stride.
-  const int64_t most_columns = std::ranges::max(batch.axis(0).strides) > 1 ? kBlock : width;
-  // Threads divide the elements of long runs, and short runs whole.
-  const int64_t unit = short_runs ? width : 1;
-  ParallelRanges(workers, batch.size() / unit, kBlock / unit, [&](int64_t begin, int64_t end) {
-    BlockReader<Condition> conditions(condition, batch, 0);
-    BlockReader<T> xs(x, batch, 1), ys(y, batch, 2);
-    for (int64_t at = begin; at < end;) {
-      const Block block =
-          short_runs ? Block{std::min({kBlock / width, height - at % height, end - at}), width}
-                     : Block{1, std::min({most_columns, width - at % width, end - at})};
-      const auto items = batch.Items(at * unit);
-      Select(conditions.Read(items[0], block), nonzero_bits, xs.Read(items[1], block),
-             ys.Read(items[2], block), block.rows * block.columns, out + at * unit);
-      at += short_runs ? block.rows : block.columns;
-    }
+  const Runs runs(batch, std::max<int64_t>(kShortestRun, kLanes<T>));
+  const Pattern<Condition> condition_pattern(runs, 0);
+  const Pattern<T> x_pattern(runs, 1), y_pattern(runs, 2);
+  ParallelRanges(workers, runs.count(), 1, [&](int64_t begin, int64_t end) {
+    alignas(kCacheLineBytes) Condition condition_buffer[kExpandedRun + kLanes<Condition>];
+    alignas(kCacheLineBytes) T buffers[2][kExpandedRun + kLanes<T>];
+    Reader conditions(condition, condition_pattern, condition_buffer);
+    Reader xs(x, x_pattern, buffers[0]), ys(y, y_pattern, buffers[1]);
+    runs.ForEach(begin, end,
+                 [&, out, nonzero_bits](int64_t at, int64_t length, auto items) NUMR_INLINE_LAMBDA {
+                   Select(conditions.Read(items[0]), nonzero_bits, xs.Read(items[1]),
+                          ys.Read(items[2]), length, out + at);
+                 });
   });
 }
 
