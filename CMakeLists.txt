@@ -44,11 +44,14 @@ set(KERNEL_SOURCES
   ffi/cpu/conv/copy.cc
   ffi/cpu/conv/dense.cc
   ffi/cpu/conv/depthwise.cc
+  ffi/cpu/conv/dot_products.cc
   ffi/cpu/conv/plan.cc
-  ffi/cpu/conv/products.cc
+  ffi/cpu/conv/slide.cc
+  ffi/cpu/conv/slider.cc
   ffi/cpu/conv/weight_gradient.cc
   ffi/cpu/conv/window.cc
   ffi/cpu/conv/winograd.cc
+  ffi/cpu/products.cc
   ffi/cpu/search/bincount.cc
   ffi/cpu/search/count_nonzero.cc
   ffi/cpu/search/nonzero.cc

@@ -1,7 +1,9 @@
 """conv1d, conv2d, depthwise_conv2d and conv_general_dilated: their arguments and layouts."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from numr_jax._arguments import as_array, as_integer, is_native_float
 from numr_jax._conv_geometry import Axis, Geometry, with_named_padding
 from numr_jax._conv_kernels import convolve
+from numr_jax._weak_types import weak_if_all
 
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
@@ -117,18 +120,32 @@ def conv_general_dilated(
         lhs,
         rhs,
         *_hashable((window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers)),
-        feature_group_count,
-        batch_group_count,
+        as_integer("feature_group_count", feature_group_count),
+        as_integer("batch_group_count", batch_group_count),
         _hashable(precision),
         preferred_element_type,
         out_sharding,
     )
 
 
+@dataclass(frozen=True)
+class _NotAnInteger:
+    """Keeps `jit` from taking 2.0 for the 2 of an earlier call, so that it is always refused."""
+
+    value: Number
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
 def _hashable(value: Any) -> Any:
     if type(value) in (tuple, list, range, zip, map):
         return tuple(map(_hashable, value))
-    return _hashable(value.tolist()) if hasattr(value, "tolist") else value
+    if isinstance(value, int):
+        return int(value)
+    if hasattr(value, "tolist"):
+        return _hashable(value.tolist())
+    return _NotAnInteger(value) if isinstance(value, Number) else value
 
 
 @partial(jax.jit, static_argnums=range(3, 9))
@@ -175,11 +192,12 @@ def _conv(
     _check_axes(axes, shapes)
     layouts = [bool(channels_last)] * 3
     geometry = Geometry(groups, channels, filters, *layouts, *[Axis(1, 1), *axes][-2:])  # type: ignore[call-arg, arg-type]
-    dtype = jnp.result_type(*(array for array in (x, w, bias) if array is not None))
+    given = [array for array in (x, w, bias) if array is not None]
+    dtype = jnp.result_type(*given)
     x = x.astype(dtype).reshape(*x.shape[: -rank - 1], *geometry.x_shape)
     w = w.astype(dtype).reshape(geometry.w_shape)
     y = convolve(x, w, None if bias is None else bias.astype(dtype), geometry, dtype, None)
-    return y if rank == 2 else y.squeeze(-3 if channels_last else -2)
+    return weak_if_all(y if rank == 2 else y.squeeze(-3 if channels_last else -2), *given)
 
 
 def _per_axis(name: str, value: Any, rank: int, shapes: str) -> list[int]:
@@ -281,6 +299,7 @@ def _conv_general_dilated(lhs: Any, rhs: Any, *arguments: Any) -> jax.Array:
         x, w, dtype = x.astype(np.float64), w.astype(np.float64), np.dtype(np.float64)
     y = convolve(x, w, None, geometry, dtype, precision).astype(result.dtype)
     y = y.reshape([result.shape[i] for i in y_order]).transpose(np.argsort(y_order).tolist())
+    y = weak_if_all(y, result)
     return y if sharding is None else jax.sharding.reshard(y, sharding)
 
 

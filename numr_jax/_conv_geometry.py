@@ -61,7 +61,7 @@ class Geometry(NamedTuple):
         return (*taps, channels, filters) if self.w_channels_last else (filters, channels, *taps)
 
     def as_attribute(self) -> tuple[int, ...]:
-        """The order is that of `Attributes` in ffi/cpu/conv/handlers.cc."""
+        """The order is that of `Attributes` in ffi/handlers/conv.cc."""
         return (
             *self[:6],
             *(n for axis in (self.rows, self.columns) for n in (*axis[:-1], axis.output)),

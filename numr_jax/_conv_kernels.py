@@ -118,6 +118,8 @@ def _stock(
     **_: Any,
 ) -> Results:
     """The gradients are JAX's own transposes of its convolution."""
+    if 0 in (geometry.rows.output, geometry.columns.output):  # lax refuses to crop past nothing
+        return [jnp.zeros_like(operands[0], dtype, getattr(geometry, f"{name}_shape"))]
     bias = operands[2:]
     alike = operands[0].dtype == operands[1].dtype == dtype and dtype.itemsize > 1
     work = dtype if alike else _arithmetic_dtype(dtype)

@@ -122,6 +122,7 @@ DENSE = {
     "strided pointwise": ((2, 20, 15, 40), (33, 20, 1, 1), {"stride": (2, 2)}),
     "tiny images": ((1, 130, 3, 3), (290, 130, 3, 3), SAME),
     "one pixel": ((1, 100, 1, 1), (48, 100, 1, 1), {}),
+    "few pixels": ((2, 37, 3, 2), (45, 37, 3, 3), SAME),
     "transposed": ((2, 17, 9, 21), (19, 17, 4, 4), {"spread": (2, 2), "padding": ((2, 2), (2, 2))}),
     "wide dilation": (
         (2, 24, 1, 3000),
@@ -134,6 +135,7 @@ FEW_CHANNELS = {
     "depthwise": ((3, 37, 30, 45), (37, 1, 3, 3), SAME),
     "depthwise, strided": ((2, 150, 31, 40), (150, 1, 5, 5), {"stride": (2, 2), **SAME}),
     "depthwise, small": ((5, 40, 7, 7), (40, 1, 7, 7), {"padding": ((3, 3), (3, 3))}),
+    "depthwise, dilated": ((2, 21, 27, 29), (21, 1, 3, 9), {"dilation": (2, 3), **SAME}),
     "multiplier": ((2, 18, 12, 20), (54, 1, 3, 3), {}),
     "multiplier, small": ((2, 40, 5, 4), (80, 1, 3, 3), SAME),
     "far apart": ((1, 64, 1, 8001), (64, 1, 1, 2), {"stride": (1, 1000), "dilation": (1, 8000)}),
@@ -207,6 +209,16 @@ def test_a_nan_or_infinity_reaches_only_its_windows(name, poison, channels_last)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
+def test_an_infinite_weight_makes_a_nan_of_the_padding(channels_last):
+    x, w = np.ones((1, 32, 9, 9), "f4"), np.ones((32, 1, 3, 3), "f4")
+    w[..., 0, 0] = np.inf
+    expected = np.full(x.shape, np.inf)
+    expected[..., 0, :] = expected[..., 0] = np.nan
+    y = run(x, w, x, 32, (1, 1), SAME["padding"], (1, 1), (1, 1), channels_last)[0]
+    np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("groups", [1, 32])
 def test_a_causal_convolution_is_exactly_causal(groups, channels_last):
     rng = np.random.default_rng(0)
@@ -228,7 +240,16 @@ def test_a_causal_convolution_is_exactly_causal(groups, channels_last):
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(
-    "name", ["Winograd", "Winograd, grouped", "stem", "pointwise", "transposed", *FEW_CHANNELS]
+    "name",
+    [
+        "Winograd",
+        "Winograd, grouped",
+        "stem",
+        "pointwise",
+        "few pixels",
+        "transposed",
+        *FEW_CHANNELS,
+    ],
 )
 def test_bias(name, channels_last):
     x_shape, w_shape, options = (DENSE | FEW_CHANNELS)[name]

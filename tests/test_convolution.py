@@ -100,6 +100,22 @@ def test_mixed_dtypes_promote(x_dtype, w_dtype, result, native):
     assert kernels_in(compiled_text(nx.conv1d, *arrays))[0] == native
 
 
+def test_weak_types_are_kept():
+    x, w = jnp.full((1, 1, 3), 1.0), jnp.full((1, 1, 2), 2.0)
+    assert nx.conv1d(x, w, w[0, 0, :1]).weak_type
+    assert not nx.conv1d(x, w, np.ones(1, "f4")).weak_type
+    for options in ({}, {"preferred_element_type": "float32"}):
+        ours, stock = (m.conv_general_dilated(x, w, (1,), "VALID", **options) for m in (nx, lax))
+        assert ours.weak_type == stock.weak_type
+
+
+@pytest.mark.parametrize("dtype", ["int32", "complex64"])
+def test_cropping_everything_without_a_kernel(dtype):
+    x, w = jnp.ones((2, 2, 3), dtype), jnp.ones((3, 2, 1), dtype)
+    assert_same(nx.conv1d(x, w, padding=-2), jnp.zeros((2, 3, 0), dtype))
+    assert_same(nx.conv1d(x, w, padding=(-4, 2)), jnp.zeros((2, 3, 1), dtype))
+
+
 GENERAL = {
     "no spatial axes": ((4, 3), (5, 3), {"window_strides": (), "padding": "VALID"}),
     "1-D": (
@@ -268,3 +284,10 @@ X, W = np.zeros((1, 4, 5, 5), "f4"), np.zeros((6, 4, 3, 3), "f4")
 def test_errors_name_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_floats_are_refused_after_a_call_with_equal_ints():
+    nx.conv2d(X, W, stride=1, padding=1, dilation=1, groups=1)
+    for name in ("stride", "padding", "dilation", "groups"):
+        with pytest.raises((TypeError, ValueError), match=rf"{name} must be .* 1\.0"):
+            nx.conv2d(X, W, **{"padding": 1, name: 1.0})

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cpu/memory.h"
+#include "cpu/simd.h"
 
 namespace numr {
 
@@ -13,16 +14,21 @@ class Prefetcher {
  public:
   Prefetcher() = default;
   Prefetcher(const std::byte* begin, int64_t bytes, int64_t steps)
-      : next_(reinterpret_cast<uintptr_t>(begin)), end_(next_), step_(bytes / steps) {}
+      : next_(reinterpret_cast<uintptr_t>(begin)), step_(bytes / steps) {}
 
-  void Step() {
-    for (end_ += step_; next_ < end_; next_ += kCacheLineBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_));
+  // Each step fetches equally many lines, even if some twice, so that the branch is predictable.
+  NUMR_INLINE void Step() {
+    constexpr int kLines = 4;
+    for (uintptr_t at = 0; at < step_; at += kLines * kCacheLineBytes) {
+      Unroll<kLines>([&](auto line) NUMR_INLINE_LAMBDA {
+        __builtin_prefetch(reinterpret_cast<const void*>(next_ + at + line * kCacheLineBytes));
+      });
     }
+    next_ += step_;
   }
 
  private:
-  uintptr_t next_ = 0, end_ = 0, step_ = 0;
+  uintptr_t next_ = 0, step_ = 0;
 };
 
 }  // namespace numr

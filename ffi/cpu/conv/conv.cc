@@ -59,12 +59,12 @@ void Forward(const ConvProblem& problem, Workers workers) {
     if (!HasTerms(g)) {
       const View bias{const_cast<std::byte*>(phase.bias), kFloatDType<T>, {0, g.out_channels, 1}};
       phase.bias ? Copy(bias, phase.y, g.output()) : FillWithZeros(phase.y, g.output());
+    } else if (SuitsDotProducts(phase, kLanes<T>)) {
+      DotProductForward<T>(phase, team);
     } else if (!SuitsWinograd(phase, kLanes<T>) || !WinogradForward<T>(phase, team)) {
       const Lanes lanes = ChooseLanes(phase, kLanes<T>, false);
-      // From three filters on, a product shares each load among enough of them.
-      const bool slides = lanes == Lanes::kGroups ||
-                          (lanes == Lanes::kPixels && g.in_channels == 1 && g.out_channels < 3);
-      slides ? DepthwiseForward<T>(phase, lanes, team) : DenseForward<T>(phase, lanes, team);
+      Slides(g, lanes) ? DepthwiseForward<T>(phase, lanes, team)
+                       : DenseForward<T>(phase, lanes, team);
     }
   });
 }
@@ -78,10 +78,11 @@ void WeightGradient(const ConvProblem& problem, Workers workers) {
   }
   ForEachPhase(problem, [&]<typename T>(const ConvProblem& phase) {
     const Workers team = workers.For(ConvCycles(phase.geometry));
-    if (HasTerms(phase.geometry) &&
-        (!SuitsWinograd(phase, kLanes<T>) || !WinogradWeightGradient<T>(phase, team))) {
-      DirectWeightGradient<T>(phase, ChooseLanes(phase, kLanes<T>, true), team);
-    }
+    if (!HasTerms(phase.geometry)) return;
+    if (SuitsWinograd(phase, kLanes<T>) && WinogradWeightGradient<T>(phase, team)) return;
+    const Lanes lanes = ChooseLanes(phase, kLanes<T>, true);
+    if (Slides(phase.geometry, lanes) && DepthwiseWeightGradient<T>(phase, lanes, team)) return;
+    DenseWeightGradient<T>(phase, lanes == Lanes::kGroups ? Lanes::kPixels : lanes, team);
   });
 }
 

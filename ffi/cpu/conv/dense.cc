@@ -13,10 +13,12 @@ namespace numr {
 namespace {
 
 // A box's input stays in the L2 cache beside the weights.
-constexpr int64_t kBoxBytes = 160 << 10;
-// Each box reads all its weights, and needs this many pixels to be worth that.
+constexpr int64_t kBoxBytes = 96 << 10;
+// Each box reads all its weights, and needs this many pixels to be worth that; twice as many if
+// they come from beyond the L2 cache.
 constexpr int64_t kLeastPixels = 48;
-constexpr size_t kTermsPerSweep = 8;  // as many streams as the hardware prefetches
+constexpr size_t kCachedWeightBytes = 384 << 10;
+constexpr size_t kTermsPerSweep = 16;  // as many streams as the hardware prefetches
 
 template <typename T>
 class DenseKernel {
@@ -116,8 +118,10 @@ void DenseForward(const ConvProblem& problem, Lanes lanes, Workers workers) {
   const bool by_pixels = lanes == Lanes::kPixels;
   const PackedWeights<T> weights(problem, by_pixels ? std::nullopt : std::optional<int>(kFilter),
                                  workers);
-  const Boxes boxes =
-      CutOutput<T>(problem, lanes, kBoxBytes, by_pixels ? 8 * kLanes<T> : kLeastPixels, workers);
+  const bool far = Volume(problem.geometry.weights()) * sizeof(T) > kCachedWeightBytes;
+  const int64_t least_pixels = (by_pixels ? 8 * kLanes<T> : kLeastPixels) * (far ? 2 : 1);
+  const Boxes boxes = CutOutput<T>(problem, lanes, Boxes(problem.geometry.output()), kBoxBytes,
+                                   least_pixels, workers);
   ForEachBox<DenseKernel<T>>(boxes, workers, problem, lanes, weights, boxes.largest());
 }
 

@@ -37,12 +37,6 @@ class OutputBox {
   Scratch<T> storage_;
 };
 
-// Where vector i of a run of `count` elements starts. The last steps back to fit, if it can.
-template <typename T>
-int64_t VectorStart(int64_t i, int64_t count) {
-  return std::min(i * kLanes<T>, std::max<int64_t>(count - kLanes<T>, 0));
-}
-
 // Runs Kernel(arguments...).Run(box) on all boxes, with one Kernel per worker.
 template <typename Kernel, typename... Arguments>
 void ForEachBox(const Boxes& boxes, Workers workers, const Arguments&... arguments) {

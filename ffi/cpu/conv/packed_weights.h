@@ -19,9 +19,14 @@ class PackedWeights {
     const Extents strides = {terms, terms * g.out_channels, channels_inner_ ? 1 : g.taps(),
                              g.columns.taps * tap, tap};
     if (!lane_axis) {
-      if (problem.w.dtype == kFloatDType<T>) return;
+      if (ReadsWeightsInPlace(problem)) return;
       view_ = View::Of(storage_.Reserve(Volume(g.weights())), strides);
-      Copy(problem.w, view_, g.weights());
+      ParallelRanges(workers.For(Volume(g.weights()) / 2), g.out_channels, kFiltersTogether,
+                     [&](int64_t begin, int64_t end) {
+                       Extents size = g.weights();
+                       size[kFilter] = end - begin;
+                       Copy(problem.w.At({begin}), view_.At({begin}), size);
+                     });
       return;
     }
     const int lanes = *lane_axis, other = kGroup + kFilter - lanes;
@@ -35,7 +40,8 @@ class PackedWeights {
       unpacked_ = true;
       return;
     }
-    view_ = View::Of(storage_.Reserve(panels * panel), strides);
+    packed_ = panels * panel;
+    view_ = View::Of(storage_.Reserve(packed_), strides);
     for (int64_t& stride : view_.strides) stride *= kLanes<T>;
     view_.strides[lanes] = panel, view_.strides[other] = vectors * panel;
     if (count < kLanes<T>) std::fill_n(view_.as<T>(), panels * panel, T{});
@@ -73,6 +79,8 @@ class PackedWeights {
   // Its lane axis counts vectors.
   const View& view() const { return view_; }
 
+  bool PanelsAreFinite() const { return AllFinite(view_.as<T>(), packed_); }
+
   // Whether a lane axis was asked for, but the weights are read as they lie.
   bool unpacked() const { return unpacked_; }
 
@@ -94,11 +102,12 @@ class PackedWeights {
   // With so few, each weight is read only once or twice, and packing it would cost more.
   static constexpr int64_t kMostPixelsUnpacked = 12;
   // Panels whose vectors adjoin in the source are packed together, to read whole cache lines.
-  static constexpr int kPanelsTogether = 8;
+  static constexpr int kPanelsTogether = 8, kFiltersTogether = 32;
 
   View view_;
   bool channels_inner_;
   bool unpacked_ = false;
+  int64_t packed_ = 0;  // elements in the panels
   Scratch<T> storage_;
 };
 

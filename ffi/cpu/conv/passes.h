@@ -9,9 +9,15 @@ namespace numr {
 template <typename T>
 void DenseForward(const ConvProblem& problem, Lanes lanes, Workers workers);
 template <typename T>
+void DotProductForward(const ConvProblem& problem, Workers workers);
+template <typename T>
 void DepthwiseForward(const ConvProblem& problem, Lanes lanes, Workers workers);
 template <typename T>
-void DirectWeightGradient(const ConvProblem& problem, Lanes lanes, Workers workers);
+void DenseWeightGradient(const ConvProblem& problem, Lanes lanes, Workers workers);
+
+// Returns false if a result is not finite, which only the dense algorithm gets exactly right.
+template <typename T>
+bool DepthwiseWeightGradient(const ConvProblem& problem, Lanes lanes, Workers workers);
 
 // For 3x3 windows without stride or dilation. They return false if a result is not finite: the
 // transforms spread such values over whole tiles, so the direct algorithm must then run instead.

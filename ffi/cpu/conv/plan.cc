@@ -6,6 +6,12 @@
 #include "cpu/simd.h"
 
 namespace numr {
+namespace {
+
+// From three filters on, a product shares each load among enough of them.
+bool SlidesByPixels(const ConvGeometry& g) { return g.in_channels == 1 && g.out_channels < 3; }
+
+}  // namespace
 
 bool IsPlanar(const View& view, const Extents& extents) {
   const int axis = extents[kChannel] > 1 ? kChannel : kGroup;
@@ -41,13 +47,44 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
       arithmetic(g.groups, 1.15) + (g.out_channels - 1) * inputs * kCopy +
       moving(false, false, spaced_columns || (!y_planar && g.out_channels > 1));
   // Pixel vectors are mostly unaligned, which matters where each load serves few multiply-adds.
-  const double by_pixels = arithmetic(g.columns.output, for_weight_gradient  ? 1.7
-                                                        : g.out_channels < 4 ? 1.2
+  const double by_pixels =
+      arithmetic(g.columns.output, for_weight_gradient && !SlidesByPixels(g) ? 1.7
+                                   : g.out_channels < 4                      ? 1.2
                                                                              : 1.03) +
-                           moving(true, g.columns.stride > (x_planar ? 2 : 1), spaced_columns) +
-                           g.images * g.groups * (for_weight_gradient ? 400 : 150);
+      moving(true, g.columns.stride > (x_planar ? 2 : 1), spaced_columns) +
+      g.images * g.groups * (for_weight_gradient ? 400 : 150) +
+      (ReadsWeightsInPlace(problem) ? 0 : Volume(g.weights()) * kTranspose);
   if (g.in_channels == 1 && by_groups < std::min(by_channels, by_pixels)) return Lanes::kGroups;
   return by_channels < by_pixels ? Lanes::kChannels : Lanes::kPixels;
+}
+
+bool Slides(const ConvGeometry& geometry, Lanes lanes) {
+  return lanes == Lanes::kGroups || (lanes == Lanes::kPixels && SlidesByPixels(geometry));
+}
+
+bool ReadsWeightsInPlace(const ConvProblem& problem) {
+  // If filters are innermost, each term is in another cache line, and these must all stay in L1.
+  constexpr int64_t kMostScatteredTerms = 128;
+  const ConvGeometry& g = problem.geometry;
+  const bool filters_outer = problem.w.strides[kFilter] > problem.w.strides[kChannel];
+  return problem.w.dtype.bytes >= 4 &&
+         (filters_outer || g.in_channels == 1 || g.in_channels * g.taps() <= kMostScatteredTerms);
+}
+
+bool SuitsDotProducts(const ConvProblem& problem, int lane_count) {
+  // More pixels repay packing the weights. Fewer terms do not repay adding up the lanes, nor fewer
+  // filters listing the windows.
+  constexpr int64_t kMostPixels = 16, kLeastVectors = 8, kLeastFilters = 16;
+  const ConvGeometry& g = problem.geometry;
+  const Extents size = g.weights();
+  bool contiguous = problem.w.dtype.bytes >= 4;
+  int64_t terms = 1;
+  for (int axis : {kColumn, kRow, kChannel}) {
+    contiguous &= size[axis] == 1 || problem.w.strides[axis] == terms;
+    terms *= size[axis];
+  }
+  return contiguous && g.groups == 1 && Pixels(g.output()) <= kMostPixels &&
+         terms >= kLeastVectors * lane_count && g.out_channels >= kLeastFilters;
 }
 
 bool SuitsWinograd(const ConvProblem& problem, int lane_count) {
@@ -88,6 +125,12 @@ Box Boxes::operator[](int64_t index) const {
   return box;
 }
 
+Boxes Boxes::Along(std::initializer_list<int> axes, const Extents& whole) const {
+  Boxes other(whole);
+  for (int axis : axes) other.counts_[axis] = counts_[axis], other.units_[axis] = units_[axis];
+  return other;
+}
+
 bool Boxes::Split(int axis, int64_t least) {
   const int64_t most = std::min(Units(axis), whole_[axis] / least);
   if (counts_[axis] >= most) return false;
@@ -110,12 +153,11 @@ bool Boxes::SplitPixels(const ConvGeometry& geometry, int64_t least_pixels, int6
 }
 
 template <typename T>
-Boxes CutOutput(const ConvProblem& problem, Lanes lanes, int64_t box_bytes, int64_t least_pixels,
-                Workers workers) {
+Boxes CutOutput(const ConvProblem& problem, Lanes lanes, Boxes boxes, int64_t box_bytes,
+                int64_t least_pixels, Workers workers) {
   // Channels that lie side by side stay together up to a page, which is then read as one stretch.
   constexpr int64_t kAdjacentChannels = 4096 / sizeof(T);
   const ConvGeometry& g = problem.geometry;
-  Boxes boxes(g.output());
   boxes.SetUnit(LaneAxis(lanes), kLanes<T>);
   const bool planar = IsPlanar(problem.x, g.input()) && IsPlanar(problem.y, g.output());
   const int64_t least_groups =
@@ -141,7 +183,7 @@ Boxes CutOutput(const ConvProblem& problem, Lanes lanes, int64_t box_bytes, int6
   return boxes;
 }
 
-template Boxes CutOutput<float>(const ConvProblem&, Lanes, int64_t, int64_t, Workers);
-template Boxes CutOutput<double>(const ConvProblem&, Lanes, int64_t, int64_t, Workers);
+template Boxes CutOutput<float>(const ConvProblem&, Lanes, Boxes, int64_t, int64_t, Workers);
+template Boxes CutOutput<double>(const ConvProblem&, Lanes, Boxes, int64_t, int64_t, Workers);
 
 }  // namespace numr

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cpu/conv/conv.h"
+#include "cpu/simd.h"
 
 namespace numr {
 
@@ -21,10 +22,27 @@ constexpr int LaneAxis(Lanes lanes) {
 // The one with the lowest estimated cost, counting idle lanes and changes of layout.
 Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gradient);
 
+// Whether the depthwise kernels take a convolution on these lanes.
+bool Slides(const ConvGeometry& geometry, Lanes lanes);
+
+bool SuitsDotProducts(const ConvProblem& problem, int lane_count);
+
+// Whether a product can read the weights of a few filters where they lie, one scalar at a time.
+bool ReadsWeightsInPlace(const ConvProblem& problem);
+
 bool SuitsWinograd(const ConvProblem& problem, int lane_count);
 
 // Whether an array's columns, rather than its channels, are closest together.
 bool IsPlanar(const View& view, const Extents& extents);
+
+// Where vector i of a run of `count` elements starts. The last steps back to fit, if it can.
+constexpr int64_t VectorStart(int64_t i, int64_t count, int64_t lanes) {
+  return std::min(i * lanes, std::max<int64_t>(count - lanes, 0));
+}
+template <typename T>
+constexpr int64_t VectorStart(int64_t i, int64_t count) {
+  return VectorStart(i, count, kLanes<T>);
+}
 
 struct Box {
   Extents begin, size;
@@ -41,6 +59,9 @@ class Boxes {
 
   // Boxes along `axis` will be whole multiples of `unit`, but for the last, which takes the rest.
   void SetUnit(int axis, int64_t unit) { units_[axis] = unit; }
+
+  // Another array, which has this one's size along `axes`, and is cut as this one is along those.
+  Boxes Along(std::initializer_list<int> axes, const Extents& whole) const;
 
   // Makes the boxes smaller along one axis, unless that would take them below `least`.
   bool Split(int axis, int64_t least = 1);
@@ -61,11 +82,11 @@ inline Box InputsOf(const ConvGeometry& geometry, Box box) {
   return box;
 }
 
-// Cuts the output into enough boxes for the workers. Each reads about `box_bytes` of input at most,
-// unless that would leave it under `least_pixels`.
+// Cuts the output further, into enough boxes for the workers. Each reads about `box_bytes` of input
+// at most, unless that would leave it under `least_pixels`.
 template <typename T>
-Boxes CutOutput(const ConvProblem& problem, Lanes lanes, int64_t box_bytes, int64_t least_pixels,
-                Workers workers);
+Boxes CutOutput(const ConvProblem& problem, Lanes lanes, Boxes boxes, int64_t box_bytes,
+                int64_t least_pixels, Workers workers);
 
 inline int64_t Pixels(const Extents& size) { return size[kImage] * size[kRow] * size[kColumn]; }
 

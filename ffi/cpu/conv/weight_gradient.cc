@@ -2,7 +2,6 @@
 //
 //   lanes      rows             vectors           steps
 //   channels   channels, taps   output channels   pixels
-//   groups     taps             groups            pixels
 //   pixels     channels, taps   output channels   runs of pixels, whose lanes are added at the end
 #include "cpu/conv/gradient_sum.h"
 #include "cpu/conv/passes.h"
@@ -29,19 +28,16 @@ class BlockKernel {
            lanes == Lanes::kPixels, Aliasing::kNever),
         dy_(ReadingOutput(geometry_), problem.y, ChannelsOf({{}, block}, kFilter, {{}, box}).size,
             lanes == Lanes::kPixels, Aliasing::kNever) {
-    // The lanes' axis is innermost; with pixels in the lanes, each sum is a whole vector.
-    const bool by_groups = lanes == Lanes::kGroups;
-    const int inner = by_groups ? kGroup : kFilter, outer = by_groups ? kFilter : kGroup;
-    strides_[inner] = lanes == Lanes::kPixels ? kLanes<T> : 1;
-    strides_[kChannel] = RoundUp(block[inner] * strides_[inner], kLanes<T>);
+    // Filters are innermost; with pixels in the lanes, each sum is a whole vector.
+    strides_[kFilter] = lanes == Lanes::kPixels ? kLanes<T> : 1;
+    strides_[kChannel] = RoundUp(block[kFilter] * strides_[kFilter], kLanes<T>);
     strides_[kColumn] = block[kChannel] * strides_[kChannel];
     strides_[kRow] = block[kColumn] * strides_[kColumn];
-    strides_[outer] = block[kRow] * strides_[kRow];
-    size_ = block[outer] * strides_[outer];
+    strides_[kGroup] = block[kRow] * strides_[kRow];
+    size_ = block[kGroup] * strides_[kGroup];
     const int64_t vectors = strides_[kChannel] / kLanes<T>;
     c_vectors_ = Progression(vectors, kLanes<T>);
     b_vectors_ = lanes == Lanes::kPixels ? Progression(vectors, dy_.step(kChannel)) : c_vectors_;
-    a_vectors_ = lanes == Lanes::kPixels ? Offsets(vectors) : c_vectors_;
   }
 
   int64_t size() const { return size_; }
@@ -51,9 +47,8 @@ class BlockKernel {
     if (box.size != listed_box_) ListSteps(box.size);
     const T* const x = x_.Load(ChannelsOf(block, kChannel, box));
     const T* const dy = dy_.Load(ChannelsOf(block, kFilter, box));
-    const bool by_groups = lanes_ == Lanes::kGroups;
-    const int64_t count = block.size[by_groups ? kGroup : kFilter];
-    for (int64_t group = 0; group < (by_groups ? 1 : block.size[kGroup]); ++group) {
+    const int64_t count = block.size[kFilter];
+    for (int64_t group = 0; group < block.size[kGroup]; ++group) {
       const Products<T> products{x + group * x_.step(kGroup),
                                  dy + group * dy_.step(kGroup),
                                  sums + group * strides_[kGroup],
@@ -64,7 +59,7 @@ class BlockKernel {
                                  c_rows_.data(),
                                  b_vectors_.data(),
                                  c_vectors_.data(),
-                                 lanes_ == Lanes::kChannels ? nullptr : a_vectors_.data(),
+                                 lanes_ == Lanes::kPixels,
                                  Products<T>::kAccumulate};
       products.Run();
       if (!row_ends_.empty()) AddRowEnds(products, box.size[kColumn] % kLanes<T>);
@@ -72,9 +67,7 @@ class BlockKernel {
   }
 
   View Finish(const Box&, T* sums) const {
-    for (int64_t i = 0; lanes_ == Lanes::kPixels && i < size_; i += kLanes<T>) {
-      sums[i] = Reduce(Load(sums + i), std::plus<>());
-    }
+    if (lanes_ == Lanes::kPixels) AddUpLanes(sums, size_);
     return View::Of(sums, strides_);
   }
 
@@ -130,24 +123,21 @@ class BlockKernel {
   int64_t size_;
   int64_t listed_channels_ = 0;
   Extents listed_box_{};
-  Offsets a_rows_, c_rows_, a_vectors_, b_vectors_, c_vectors_;
+  Offsets a_rows_, c_rows_, b_vectors_, c_vectors_;
   std::vector<Step> steps_, row_ends_;
 };
 
 }  // namespace
 
 template <typename T>
-void DirectWeightGradient(const ConvProblem& problem, Lanes lanes, Workers workers) {
+void DenseWeightGradient(const ConvProblem& problem, Lanes lanes, Workers workers) {
   const ConvGeometry& g = problem.geometry;
   const int64_t width = lanes == Lanes::kPixels ? kLanes<T> : 1;
   const bool planar = IsPlanar(problem.x, g.input()) && IsPlanar(problem.y, g.output());
   // Planes are read one group after another, and adjacent channels many at a time.
-  const int64_t least_groups = !planar                   ? CeilDiv(128, g.in_channels)
-                               : lanes == Lanes::kGroups ? kLanes<T>
-                                                         : 1;
+  const int64_t least_groups = planar ? 1 : CeilDiv(128, g.in_channels);
   Boxes blocks(g.weights());
-  blocks.SetUnit(lanes == Lanes::kGroups ? kGroup : kFilter, kLanes<T> / width);
-  while (lanes == Lanes::kGroups && blocks.Split(kFilter)) continue;
+  blocks.SetUnit(kFilter, kLanes<T> / width);
   while (blocks.Split(kGroup, least_groups)) continue;
   for (bool split = true; split;) {
     const Extents size = blocks.largest();
@@ -174,7 +164,7 @@ void DirectWeightGradient(const ConvProblem& problem, Lanes lanes, Workers worke
   SumWeightGradient<T, BlockKernel<T>>(problem, blocks, boxes, workers, lanes);
 }
 
-template void DirectWeightGradient<float>(const ConvProblem&, Lanes, Workers);
-template void DirectWeightGradient<double>(const ConvProblem&, Lanes, Workers);
+template void DenseWeightGradient<float>(const ConvProblem&, Lanes, Workers);
+template void DenseWeightGradient<double>(const ConvProblem&, Lanes, Workers);
 
 }  // namespace numr

@@ -65,18 +65,23 @@ int64_t Window<T>::Bytes(const ConvGeometry& geometry, const Extents& size) {
 }
 
 template <typename T>
-Window<T>::Window(const ConvGeometry& geometry, const View& input, const Extents& largest,
-                  bool planar, Aliasing aliasing)
-    : geometry_(geometry), input_(input) {
+bool Window<T>::Aliases(const ConvGeometry& geometry, const View& input, bool planar,
+                        Aliasing aliasing) {
   const auto unpadded = [](const SpatialAxis& axis) {
     return axis.padding <= 0 &&
            (axis.output - 1) * axis.stride + axis.reach() - axis.padding < axis.input;
   };
-  aliases_ = aliasing != Aliasing::kNever && input.dtype == kFloatDType<T> &&
-             (aliasing == Aliasing::kEvenIfPadded ||
-              (unpadded(geometry.rows) && unpadded(geometry.columns))) &&
-             (planar ? input.strides[kColumn] * geometry.columns.stride == 1
-                     : input.strides[geometry.in_channels == 1 ? kGroup : kChannel] == 1);
+  return aliasing != Aliasing::kNever && input.dtype == kFloatDType<T> &&
+         (aliasing == Aliasing::kEvenIfPadded ||
+          (unpadded(geometry.rows) && unpadded(geometry.columns))) &&
+         (planar ? input.strides[kColumn] * geometry.columns.stride == 1
+                 : input.strides[geometry.in_channels == 1 ? kGroup : kChannel] == 1);
+}
+
+template <typename T>
+Window<T>::Window(const ConvGeometry& geometry, const View& input, const Extents& largest,
+                  bool planar, Aliasing aliasing)
+    : geometry_(geometry), input_(input), aliases_(Aliases(geometry, input, planar, aliasing)) {
   if (!aliases_) {
     Extents size = largest;
     for (int axis : {kRow, kColumn}) {
@@ -157,14 +162,14 @@ const T* Window<T>::Load(const Box& box) {
 }
 
 void ListPixels(const Extents& size, const Extents& steps, int lanes, Offsets& offsets) {
-  const int64_t last = std::max<int64_t>(size[kColumn] - lanes, 0);
-  offsets.resize(size[kImage] * size[kRow] * CeilDiv(size[kColumn], lanes));
+  const int64_t vectors = CeilDiv(size[kColumn], lanes);
+  offsets.resize(size[kImage] * size[kRow] * vectors);
   int64_t* next = offsets.data();
   for (int64_t image = 0; image < size[kImage]; ++image) {
     for (int64_t row = 0; row < size[kRow]; ++row) {
-      for (int64_t column = 0; column < size[kColumn]; column += lanes) {
-        *next++ =
-            image * steps[kImage] + row * steps[kRow] + std::min(column, last) * steps[kColumn];
+      for (int64_t v = 0; v < vectors; ++v) {
+        *next++ = image * steps[kImage] + row * steps[kRow] +
+                  VectorStart(v, size[kColumn], lanes) * steps[kColumn];
       }
     }
   }

@@ -4,8 +4,8 @@
 
 #include "cpu/conv/conv.h"
 #include "cpu/conv/plan.h"
-#include "cpu/conv/products.h"
 #include "cpu/memory.h"
+#include "cpu/products.h"
 
 namespace numr {
 
@@ -35,6 +35,9 @@ class Window {
 
   // The bytes that a copy takes, to within padding.
   static int64_t Bytes(const ConvGeometry& geometry, const Extents& size);
+
+  static bool Aliases(const ConvGeometry& geometry, const View& input, bool planar,
+                      Aliasing aliasing);
 
   bool aliases() const { return aliases_; }
   // The distance between neighbouring outputs' elements along an axis, or between channels.

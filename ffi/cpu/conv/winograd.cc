@@ -92,10 +92,9 @@ class TransformedTiles {
   Offsets tiles_;
 };
 
-// Multiplying by zero gives zero for exactly the finite values.
 template <typename V>
-void NoteNonFinite(V sum, std::atomic<bool>& finite) {
-  if (Reduce(sum * 0, std::plus<>()) != 0) finite = false;
+void NoteNonFinite(V values, std::atomic<bool>& finite) {
+  if (!AllFinite(reinterpret_cast<const LaneOf<V>*>(&values), kLanesOf<V>)) finite = false;
 }
 
 // Row (group, vector of output channels) holds a vector for each input channel.
@@ -267,7 +266,7 @@ class GradientKernel {
                   c_rows_.data(),
                   vectors_.data(),
                   vectors_.data(),
-                  nullptr,
+                  false,
                   Products<T>::kAccumulate}
           .Run();
     }

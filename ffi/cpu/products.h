@@ -1,5 +1,5 @@
-// The one micro-kernel of all convolutions: a matrix product whose operands are addressed through
-// tables of offsets. The tables decide which of pixels, channels and taps play which part.
+// The micro-kernel of dense convolutions and large solvers: a matrix product whose operands are
+// addressed through tables of offsets. The tables decide which axes play which part.
 #pragma once
 
 #include <cstdint>
@@ -18,11 +18,12 @@ struct Step {
 //
 //   c[c_rows[r] + c_vectors[v]] = start + sum over steps s of A * b[b_vectors[v] + s.b]
 //
-// where A is the scalar a[a_rows[r] + s.a] or, given `a_vectors`, the vector at that place plus
-// a_vectors[v]. Unless it accumulates, vectors of c may overlap where their values agree.
+// where A is the scalar a[a_rows[r] + s.a] or, if `elementwise`, the vector at that place.
+// kSubtract takes the sum from c. Unless c is read, vectors of c may overlap where their values
+// agree.
 template <typename T>
 struct Products {
-  enum Start { kZero, kAccumulate, kBiasPerRow, kBiasPerVector };
+  enum Start { kZero, kAccumulate, kSubtract, kBiasPerRow, kBiasPerVector };
 
   const T* a;
   const T* b;
@@ -31,7 +32,7 @@ struct Products {
   int64_t rows, vectors;
   const int64_t *a_rows, *c_rows;
   const int64_t *b_vectors, *c_vectors;
-  const int64_t* a_vectors = nullptr;
+  bool elementwise = false;
   Start start = kZero;
   const T* bias = nullptr;  // read at r, or at c_vectors[v]
 
