@@ -60,6 +60,7 @@ set(KERNEL_SOURCES
   ffi/cpu/search/unique.cc
   ffi/cpu/search/unravel.cc
   ffi/cpu/search/where.cc
+  ffi/cpu/solve/blocked.cc
   ffi/cpu/solve/by_matrix.cc
   ffi/cpu/solve/lanes.cc
   ffi/cpu/solve/solve.cc

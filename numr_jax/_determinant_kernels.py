@@ -1,117 +1,193 @@
-"""The kernels for determinants and cofactors, whose derivatives hold at singular matrices too."""
+"""The kernel for determinants and cofactors, whose derivatives hold at singular matrices too."""
 
 from collections.abc import Sequence
+from functools import reduce
+from itertools import combinations, permutations
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from numr_jax._kernel import Core, Kernel, Results
-from numr_jax._solver_kernels import Arrays, checked_pivots, inv, matmul
+from numr_jax._solver_kernels import Arrays, checked_pivots, constant_like, matmul
+
+# The largest matrix whose cofactors are written out as polynomials. Derivatives of `det` up to this
+# order are right at any rank, and all of them where the rank falls short by no more than this.
+_EXPANDED = 4
+
+
+class _Parts(NamedTuple):
+    """The kernel's results, from one factorisation. Only one of the last two can be had."""
+
+    value: Any = None
+    mantissa: Any = None  # the value is mantissa * 2**exponent, which cannot overflow
+    exponent: Any = None
+    cofactors: Any = None  # the value's gradient
+    inverse: Any = None  # transposed: the gradient of the value's logarithm
+
+
+def _compute(*operands: jax.Array, **wanted: bool) -> _Parts:
+    return _Parts(*_kernel(*operands, wanted=_Parts(**wanted)))
+
+
+def determinant(a: jax.Array, *pivots: jax.Array) -> jax.Array:
+    """Of a matrix or, with pivots, of its LU factorisation."""
+    return _compute(a, *pivots, value=True).value
+
+
+def scaled_determinant(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The determinant's mantissa and binary exponent."""
+    parts = _compute(a, mantissa=True, exponent=True)
+    return parts.mantissa, parts.exponent
 
 
 def signed_diagonal(lu: jax.Array, pivots: jax.Array) -> jax.Array:
     """Its product is the determinant."""
     n = lu.shape[-1]
-    swapped = checked_pivots(pivots, n) != jnp.expand_dims(jnp.arange(n), range(pivots.ndim - 1))
+    swapped = checked_pivots(pivots, n) != constant_like(jnp.arange(n), pivots)
     return jnp.diagonal(lu, axis1=-2, axis2=-1) * jnp.where(swapped, -1, 1).astype(lu.dtype)
 
 
-def _stock(a: jax.Array, *pivots: jax.Array, wanted: Sequence[bool]) -> Results:
-    diagonal = signed_diagonal(*((a, *pivots) if pivots else lax.linalg.lu(a)[:2]))
-    mantissas, exponents = jnp.frexp(diagonal)
-    # Halves multiply to zero in a large matrix, so their logarithms go into the exponent.
-    size = jnp.log2(jnp.abs(jnp.where(mantissas == 0, 1, mantissas))).sum()
-    exponent = exponents.sum() + jnp.floor(size).astype(exponents.dtype)
-    mantissa = jnp.sign(mantissas).prod() * jnp.exp2(size - jnp.floor(size))
-    plain = diagonal.prod()
-    value = jnp.where(jnp.isfinite(plain) & (plain != 0), plain, jnp.ldexp(mantissa, exponent))
-    inverse = jnp.linalg.inv(a).T if any(wanted[3:]) else a
-    cofactors = _stock_cofactors(a, value * inverse) if wanted[3] else None
-    return value, mantissa, exponent.astype(a.dtype), cofactors, inverse
+def _times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
+    """Three finite factors cover every exponent whose result is not 0 or infinite."""
+    info = jnp.finfo(x.dtype)
+    for _ in range(3):
+        part = jnp.clip(exponent, info.minexp, info.maxexp - 1)
+        bits = (part.astype(f"int{info.bits}") + (info.maxexp - 1)) << info.nmant
+        x, exponent = x * lax.bitcast_convert_type(bits, x.dtype), exponent - part
+    return x
+
+
+def _log2_size(x: jax.Array) -> jax.Array:
+    """A constant, and 0 where it would not be finite."""
+    size = jnp.abs(lax.stop_gradient(x))
+    return jnp.log2(jnp.where(jnp.isfinite(size) & (size > 0), size, 1))
+
+
+def _balanced(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Splits x into factors and exponents, such that products of adjacent factors are near 1."""
+    totals = jnp.round(jnp.cumsum(_log2_size(x), -1))
+    exponents = totals - _shifted(totals, 0)
+    return _times_power_of_two(x, -exponents), exponents
+
+
+def _shifted(x: jax.Array, first: int) -> jax.Array:
+    return jnp.concatenate([jnp.full_like(x[..., :1], first), x[..., :-1]], -1)
 
 
 def _other_products(x: jax.Array) -> jax.Array:
     """Entry i is the product of all entries but that one, along the last axis."""
-    same = jnp.expand_dims(jnp.eye(x.shape[-1], dtype=bool), range(x.ndim - 1))
-    return jnp.where(same, 1, x[..., None, :]).prod(-1)
+    factors, exponents = _balanced(x)
+    before, after = (_shifted(jnp.cumprod(f, -1), 1) for f in (factors, factors[..., ::-1]))
+    others = exponents.sum(-1, keepdims=True) - exponents
+    return _times_power_of_two(before * after[..., ::-1], others)
 
 
-def _rotate(a: jax.Array) -> tuple[jax.Array, ...]:
-    """For a = U S V', cofactors(a) = det(U V) U cofactors(S) V'. Gives det(U V), U, S and V'."""
-    u, s, vt = jnp.linalg.svd(a)
-    return jnp.sign(jnp.linalg.det(matmul(u, vt)))[..., None, None], u, s, vt
+def _expanded_cofactors(a: jax.Array) -> jax.Array:
+    """By Leibniz's formula, with each minor's rows and columns in cyclic order."""
+    n = a.shape[-1]
+    tiled = jnp.tile(a, (2, 2))
+    total = jnp.zeros_like(a)
+    for order in permutations(range(1, n)):
+        factors = (tiled[..., i : i + n, j : j + n] for i, j in enumerate(order, 1))
+        sign = (-1) ** sum(i > j for i, j in combinations(order, 2))
+        total += reduce(jnp.multiply, factors, sign)
+    return total * constant_like((-1) ** ((n - 1) * np.indices((n, n)).sum(0)), a)
 
 
-def _stock_cofactors(a: jax.Array, regular: jax.Array) -> jax.Array:
-    def singular() -> jax.Array:
-        sign, u, s, vt = _rotate(a)
-        return sign * matmul(u * _other_products(s)[None], vt)
+def _lift(a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For `a` with elements up to 1, returns (b - a, u, v) where b = a + u v' is far from singular.
 
-    return lax.cond(jnp.isfinite(regular).all(), lambda: regular, singular)
+    u and v are zero if `a` already is. Otherwise they are its last singular vectors. If those are
+    too few, b also differs by rounding errors, so that it has an inverse at least.
+    """
+    eps = float(jnp.finfo(a.dtype).eps)
+    # Each order of derivative after the first loses this factor in accuracy to cancellation.
+    regular = jnp.abs(_compute(a, inverse=True).inverse).max((-2, -1)) < eps ** (-1 / 3)
+    needed = (~regular & jnp.isfinite(a).all((-2, -1)))[..., None, None]
+
+    def decompose(state: Any) -> Any:
+        u, s, vt = jnp.linalg.svd(jnp.where(needed, a, 0))
+        last = constant_like(jnp.arange(a.shape[-1]) >= a.shape[-1] - _EXPANDED, s) > 0
+        lifts = jnp.where(last, 1, jnp.maximum(8 * eps * jnp.maximum(s[..., :1], 1) - s, 0))
+        u = jnp.where(needed, u, 0) * lifts[..., None, :]
+        return state[0] & False, (matmul(u, vt), u[..., -_EXPANDED:], vt.mT[..., -_EXPANDED:])
+
+    # Unlike a conditional, a loop that runs once or never is skipped under vmap too.
+    zeros = jnp.zeros_like(a)
+    nothing = zeros, zeros[..., :_EXPANDED], zeros[..., :_EXPANDED]
+    return lax.while_loop(lambda state: state[0], decompose, (needed.any(), nothing))[1]
 
 
-def _singular_change(a: jax.Array, da: jax.Array) -> jax.Array:
-    """The cofactors' tangent, by way of a diagonal matrix: there each entry is a plain product."""
-    sign, u, s, vt = _rotate(a)
-    rotated = matmul(matmul(u.mT, da), vt.mT)
-    same = jnp.expand_dims(jnp.eye(s.shape[-1], dtype=bool), range(a.ndim - 2))
-    # Entry (i, j) is the product of the singular values other than those two.
-    pairs = jnp.where(same[..., None, :] | same[..., None, :, :], 1, s[..., None, None, :]).prod(-1)
-    pairs = jnp.where(same, 0, pairs)
-    diagonal = (pairs * jnp.diagonal(rotated, axis1=-2, axis2=-1)[..., None, :]).sum(
-        -1, keepdims=True
+def _cofactors(a: jax.Array) -> jax.Array:
+    """The cofactors, in a form whose derivatives do not divide by small singular values.
+
+    With a = b - u v' and the small matrix m = I - v' inv(b) u, Woodbury's identity gives
+    adj(a) = det(b) (det(m) inv(b) + inv(b) u adj(m) v' inv(b)), for any constant u and v.
+    """
+    if a.shape[-1] <= _EXPANDED:
+        return _expanded_cofactors(a)
+    exponents = []
+    for axis in (-1, -2):  # scaling a row or a column only scales the other ones' cofactors
+        exponents.append(jnp.ceil(_log2_size(jnp.abs(a).max(axis, keepdims=True))))
+        a = _times_power_of_two(a, -exponents[-1])
+    lift, u, v = _lift(lax.stop_gradient(a))
+    b = _compute(a + lift, mantissa=True, exponent=True, inverse=True)
+    left, right = matmul(b.inverse, v), matmul(u.mT, b.inverse)
+    m = constant_like(np.eye(_EXPANDED), a) - matmul(left.mT, u)
+    small = _expanded_cofactors(m)
+    det_m = (m * small)[..., :1, :].sum(-1, keepdims=True)
+    scaled = det_m * b.inverse + matmul(matmul(left, small), right)
+    others = sum(e.sum((-2, -1), keepdims=True) - e for e in exponents)
+    return _times_power_of_two(
+        b.mantissa[..., None, None] * scaled, b.exponent[..., None, None] + others
     )
-    return sign * matmul(matmul(u, jnp.where(same, diagonal, -pairs * rotated.mT)), vt)
-
-
-def _cofactor_change(a: jax.Array, c: jax.Array, da: jax.Array) -> jax.Array:
-    """From C = det(a) inv(a)' follows dC = <inv(a)', da> C - C da' inv(a)', if there is one."""
-    if a.shape[-1] == 3:  # each row is the cross product of the other two
-        rows = lambda a: jnp.cross(jnp.roll(a, -1, -2), jnp.roll(a, -2, -2))  # noqa: E731
-        return jax.jvp(rows, [a], [da])[1]
-    if a.shape[-1] == 2:
-        signs = jnp.expand_dims(2 * jnp.eye(2, dtype=a.dtype) - 1, range(a.ndim - 2))
-        return jnp.flip(da, (-2, -1)) * signs
-    # The two terms cancel as a nears a singular matrix, and lose all digits to rounding.
-    fixed = lax.stop_gradient(a)
-    sizes = [jnp.abs(x).max((-2, -1), keepdims=True, initial=0) for x in (fixed, inv(fixed)[0])]
-    singular = ~(sizes[0] * sizes[1] < jnp.finfo(a.dtype).eps ** -0.5) & jnp.isfinite(sizes[0])
-    identity = jnp.expand_dims(jnp.eye(a.shape[-1], dtype=a.dtype), range(a.ndim - 2))
-    inverse = inv(jnp.where(singular, identity, a))[0].mT
-    regular = (inverse * da).sum((-2, -1), keepdims=True) * c - matmul(matmul(c, da.mT), inverse)
-    special = lax.cond(
-        singular.any(), _singular_change, lambda a, da: 0 * da, jnp.where(singular, a, identity), da
-    )
-    return jnp.where(singular, special, regular)
 
 
 def _differentiate(
     operands: Arrays, tangents: Arrays, *, wanted: Sequence[bool]
 ) -> tuple[Results, Results]:
     """The mantissa takes the whole derivative of the logarithm, and the exponent none."""
-    (a, *pivots), da = operands, tangents[0]
-    changes: list[jax.Array | None] = [None] * 5
+    (a, *pivots), da, want = operands, tangents[0], _Parts(*wanted)
     if pivots:
-        changes[0] = (
-            _other_products(signed_diagonal(a, *pivots)) * signed_diagonal(da, *pivots)
-        ).sum(-1)
-        return _kernel(*operands, wanted=wanted), changes
-    results = _kernel(a, wanted=(*wanted[:3], wanted[0] or wanted[3], wanted[1] or wanted[4]))
-    _, mantissa, _, cofactors, inverse = results
-    if wanted[0]:
-        changes[0] = (cofactors * da).sum((-2, -1))
-    if wanted[1]:
-        changes[1] = mantissa * (inverse * da).sum((-2, -1))
-    if wanted[3]:
-        changes[3] = _cofactor_change(a, cofactors, da)
-    if wanted[4]:
-        changes[4] = -matmul(matmul(inverse, da.mT), inverse)
-    return results, changes
+        terms = _other_products(signed_diagonal(a, *pivots)) * signed_diagonal(da, *pivots)
+        return _kernel(*operands, wanted=want), _Parts(terms.sum(-1))
+    gradients = {
+        "cofactors": want.value or want.cofactors,
+        "inverse": want.mantissa or want.inverse,
+    }
+    parts = _compute(a, **want._asdict() | gradients)
+    return parts, _Parts(
+        value=(parts.cofactors * da).sum((-2, -1)) if want.value else None,
+        mantissa=parts.mantissa * (parts.inverse * da).sum((-2, -1)) if want.mantissa else None,
+        cofactors=jax.jvp(_cofactors, [a], [da])[1] if want.cofactors else None,
+        inverse=-matmul(matmul(parts.inverse, da.mT), parts.inverse) if want.inverse else None,
+    )
 
 
-# From one factorisation: the determinant, the same as mantissa * 2**exponent, and the gradient of
-# either: the cofactors, or the transposed inverse.
+def _stock(a: jax.Array, *pivots: jax.Array, wanted: Sequence[bool]) -> Results:
+    want = _Parts(*wanted)
+    factors, exponents = _balanced(
+        signed_diagonal(*((a, *pivots) if pivots else lax.linalg.lu(a)[:2]))
+    )
+    mantissa, exponent = jnp.cumprod(factors)[-1:].prod(), exponents.sum()
+    value = _times_power_of_two(mantissa, exponent)
+    inverse = jnp.linalg.inv(a).T if want.cofactors or want.inverse else None
+    cofactors = _stock_cofactors(a, value * inverse) if want.cofactors else None
+    return _Parts(value, mantissa, exponent, cofactors, inverse)
+
+
+def _stock_cofactors(a: jax.Array, regular: jax.Array) -> jax.Array:
+    def singular() -> jax.Array:
+        """For a = U S V', cofactors(a) = det(U V) U cofactors(S) V'."""
+        u, s, vt = jnp.linalg.svd(a)
+        return jnp.sign(jnp.linalg.det(matmul(u, vt))) * matmul(u * _other_products(s)[None], vt)
+
+    return lax.cond(jnp.isfinite(regular).all(), lambda: regular, singular)
+
+
 _kernel: Kernel = Kernel(
     "det",
     ranks=(2, 1),
@@ -119,13 +195,3 @@ _kernel: Kernel = Kernel(
     reference=_stock,
     jvp=_differentiate,
 )
-
-
-def determinant(a: jax.Array, *pivots: jax.Array) -> jax.Array:
-    """Of a matrix or, with pivots, of its LU factorisation."""
-    return _kernel(a, *pivots, wanted=(True, False, False, False, False))[0]
-
-
-def scaled_determinant(a: jax.Array) -> list[jax.Array]:
-    """The determinant's mantissa and binary exponent, which cannot overflow."""
-    return _kernel(a, wanted=(False, True, True, False, False))[1:3]

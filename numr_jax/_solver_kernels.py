@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy import linalg
+from jax.typing import ArrayLike
 
 from numr_jax._kernel import Core, Kernel, Results
 
 Arrays = Sequence[jax.Array]
 
-_LARGEST_SUMMED = 11  # from here on XLA's own product is level with a fused multiply and sum
+_LARGEST_SUMMED = 11  # beyond this XLA's own product is level with a fused multiply and sum
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -26,6 +27,12 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     if (small or b.shape[-1] == 1) and a.shape[:-2] == b.shape[:-2]:
         return (a[..., None] * b[..., None, :, :]).sum(-2)
     return jnp.matmul(a, b, precision="highest")
+
+
+def constant_like(value: ArrayLike, array: jax.Array) -> jax.Array:
+    """Gives `value` the dtype and rank of `array`, as strict promotion wants."""
+    value = jnp.asarray(value, array.dtype)
+    return jnp.expand_dims(value, range(array.ndim - value.ndim))
 
 
 def _like_b(a: Core, b: Core, *_: Core, **__: Any) -> list[Core]:
@@ -84,10 +91,8 @@ triangular: Kernel = Kernel(
 
 def checked_pivots(pivots: jax.Array, rows: int) -> jax.Array:
     """A pivot outside the matrix swaps nothing."""
-    own = jnp.arange(pivots.shape[-1], dtype=pivots.dtype)
-    return jnp.where(
-        (pivots >= 0) & (pivots < rows), pivots, jnp.expand_dims(own, range(pivots.ndim - 1))
-    )
+    own = constant_like(jnp.arange(pivots.shape[-1]), pivots)
+    return jnp.where((pivots >= 0) & (pivots < rows), pivots, own)
 
 
 def _stock_permute(b: jax.Array, pivots: jax.Array, *, transposed: bool, **_: Any) -> Results:
@@ -108,22 +113,30 @@ permute_rows: Kernel = Kernel(
 def _differentiate_lu(operands: Arrays, tangents: Arrays, **_: Any) -> tuple[Results, Results]:
     """From P a = L U follows inv(L) P da inv(U) = inv(L) dL + dU inv(U): two disjoint triangles.
 
-    A rectangular factor is completed to a square one with the identity.
+    That is for the leading square. The rest of a rectangular matrix is its L or U times the
+    square's other factor.
     """
     lu, pivots = lu_factor(*operands, wanted=(True, True))
-    steps = pivots.shape[-1]
+    n, (da,) = pivots.shape[-1], permute_rows(tangents[0], pivots, transposed=False)
+    square = lu[..., :n, :n]
 
-    def completed(part: jax.Array, size: int, first_one: int) -> jax.Array:
-        widths = [(0, 0)] * (lu.ndim - 2) + [(0, size - n) for n in part.shape[-2:]]
-        ones = jnp.diag(jnp.arange(size) >= first_one).astype(lu.dtype)
-        return jnp.pad(part, widths) + jnp.expand_dims(ones, range(lu.ndim - 2))
+    def divide_by_l(x: jax.Array) -> jax.Array:
+        return triangular(square, x, transposed=False, lower=True, unit_diagonal=True)[0]
 
-    l = completed(jnp.tril(lu[..., :steps], -1), lu.shape[-2], 0)
-    u = completed(jnp.triu(lu[..., :steps, :]), lu.shape[-1], steps)
-    (change,) = permute_rows(tangents[0], pivots, transposed=False)
-    (change,) = triangular(l, change, transposed=False, lower=True, unit_diagonal=True)
-    (change,) = triangular(u, change.mT, transposed=True, lower=False, unit_diagonal=False)
-    return (lu, pivots), (matmul(l, jnp.tril(change.mT, -1)) + matmul(jnp.triu(change.mT), u), None)
+    def divide_by_u(x: jax.Array) -> jax.Array:  # from the right
+        return triangular(square, x.mT, transposed=True, lower=False, unit_diagonal=False)[0].mT
+
+    both = divide_by_u(divide_by_l(da[..., :n, :n]))
+    below = jnp.tril(both, -1)
+    dl, du = below + matmul(jnp.tril(square, -1), below), matmul(jnp.triu(both), jnp.triu(square))
+    change = dl + du
+    if lu.shape[-2] != n:
+        rest = divide_by_u(da[..., n:, :n] - matmul(lu[..., n:, :n], du))
+        change = jnp.concatenate([change, rest], -2)
+    if lu.shape[-1] != n:
+        rest = divide_by_l(da[..., :n, n:] - matmul(dl, lu[..., :n, n:]))
+        change = jnp.concatenate([change, rest], -1)
+    return (lu, pivots), (change, None)
 
 
 lu_factor: Kernel = Kernel(
@@ -142,7 +155,7 @@ def _differentiate_lu_solve(
     (x,), (dlu, db, _, *given) = lu_solve(*operands, **params), tangents
     da = given[0] if a else None
     if dlu is not None and not a:
-        identity = jnp.expand_dims(jnp.eye(lu.shape[-1], dtype=lu.dtype), range(lu.ndim - 2))
+        identity = constant_like(jnp.eye(lu.shape[-1]), lu)
         change = matmul(jnp.tril(dlu, -1), jnp.triu(lu)) + matmul(
             jnp.tril(lu, -1) + identity, jnp.triu(dlu)
         )

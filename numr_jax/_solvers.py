@@ -1,6 +1,6 @@
 """The linear solvers' public functions: their arguments, shapes and dtypes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,8 +14,9 @@ from numr_jax import _solver_kernels as kernels
 from numr_jax._arguments import as_array
 from numr_jax._determinant_kernels import determinant, scaled_determinant, signed_diagonal
 from numr_jax._library import load_lapack
+from numr_jax._weak_types import weak_if_all
 
-_LARGEST_WITHOUT_LAPACK = 192  # kLargestAlone in ffi/cpu/solve/by_matrix.cc
+_LARGEST_WITHOUT_LAPACK = 2048  # kLargestWithoutLapack in ffi/cpu/solve/by_matrix.cc
 _TRANSPOSES = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
 
 
@@ -51,12 +52,12 @@ def solve_triangular(
     >>> nx.solve_triangular(jnp.array([[2.0, 1.0], [0.0, 4.0]]), jnp.array([4.0, 8.0])).tolist()
     [1.0, 2.0]
     """
-    dtype, a, b = _promote(jnp.asarray(a), jnp.asarray(b))
+    restore, a, b = _promote(_as_array_or_list("a", a), _as_array_or_list("b", b))
     options: dict[str, Any] = {"lower": bool(lower), "unit_diagonal": bool(unit_diagonal)}
     a, transposed = _orient(a, trans)
-    return _solve_for(
-        b, a, lambda b: kernels.triangular(a, b, transposed=transposed, **options)
-    ).astype(dtype)
+    return restore(
+        _solve_for(b, a, partial(kernels.triangular, a, transposed=transposed, **options))
+    )
 
 
 def forward_sub(l: ArrayLike, b: ArrayLike, *, unit_diagonal: bool = False) -> jax.Array:
@@ -87,7 +88,7 @@ def lu_factor(
     >>> lu.tolist(), pivots.tolist()
     ([[2.0, 4.0], [0.5, 1.0]], [1, 1])
     """
-    dtype, a = _promote(jnp.asarray(a))
+    restore, a = _promote(_as_array_or_list("a", a))
     if a.ndim < 2:
         raise ValueError(f"a must have shape (*batch, m, n); got {a.shape}")
     lu, pivots = (
@@ -95,7 +96,7 @@ def lu_factor(
         if jnp.iscomplexobj(a)
         else kernels.lu_factor(a, wanted=(True, True))
     )
-    return lu.astype(dtype), pivots
+    return restore(lu), pivots
 
 
 @partial(jax.jit, static_argnames=("trans", "overwrite_b", "check_finite"))
@@ -112,12 +113,20 @@ def lu_solve(
     >>> nx.lu_solve(factors, jnp.array([7.0, 10.0])).tolist()
     [1.0, 2.0]
     """
-    dtype, lu, b = _promote(jnp.asarray(lu_and_piv[0]), jnp.asarray(b))
+    if not isinstance(lu_and_piv, Sequence) or len(lu_and_piv) != 2:
+        shapes = jax.tree.map(np.shape, lu_and_piv)
+        raise ValueError(f"lu_and_piv must be a pair, as from lu_factor; got shapes {shapes}")
+    restore, lu, b = _promote(_as_array_or_list("lu", lu_and_piv[0]), _as_array_or_list("b", b))
     lu, transposed = _orient(lu, trans)
-    pivots = _as_pivots(lu_and_piv[1], "lu", _square("lu", lu))
-    return _solve_for(
-        b, lu, lambda b: kernels.lu_solve(lu, b, pivots, transposed=transposed)
-    ).astype(dtype)
+    pivots = _as_array_or_list("pivots", lu_and_piv[1])
+    if jnp.issubdtype(pivots.dtype, jnp.floating):  # JAX takes them here
+        pivots = pivots.astype(np.int32)
+    pivots = _as_pivots(pivots, "lu", _square("lu", lu))
+    if not _broadcasts(pivots.shape[:-1], b.shape[:-2]):
+        raise ValueError(f"pivots of shape {pivots.shape} do not match b of shape {b.shape}")
+    return restore(
+        _solve_for(b, lu, lambda b: kernels.lu_solve(lu, b, pivots, transposed=transposed))
+    )
 
 
 @jax.jit
@@ -133,15 +142,14 @@ def apply_lu_permutation(b: ArrayLike, pivots: ArrayLike) -> jax.Array:
     if b.ndim == 0:
         raise ValueError("b must have shape (n,) or (*batch, n, k); got a scalar")
     rows = b[:, None] if b.ndim == 1 else b
-    pivots = _as_pivots(pivots, "b", rows.shape, fewer=True)
+    pivots = _as_pivots(pivots, "b", b.shape, fewer=True)
     # The kernel moves floats of 4 or 8 bytes: others are widened to that, or travel as its bits.
     if jnp.issubdtype(b.dtype, jnp.inexact) or b.dtype.itemsize < 4:
         wide = rows.astype(b.dtype if b.dtype.itemsize >= 4 else np.float32)
         result = kernels.permute_rows(wide, pivots, transposed=False)[0].astype(b.dtype)
     else:
-        result = kernels.permute_rows(rows.view(f"f{b.dtype.itemsize}"), pivots, transposed=False)[
-            0
-        ].view(b.dtype)
+        bits = rows.view(f"f{b.dtype.itemsize}")
+        result = kernels.permute_rows(bits, pivots, transposed=False)[0].view(b.dtype)
     return result[..., 0] if b.ndim == 1 else result
 
 
@@ -152,11 +160,11 @@ def det_from_lu(lu: ArrayLike, pivots: ArrayLike) -> jax.Array:
     >>> float(nx.det_from_lu(*nx.lu_factor(jnp.array([[1.0, 3.0], [2.0, 4.0]]))))
     -2.0
     """
-    dtype, lu = _promote(as_array("lu", lu))
+    restore, lu = _promote(as_array("lu", lu), weak=False)
     pivots = _as_pivots(pivots, "lu", _square("lu", lu))
     if jnp.iscomplexobj(lu):
         return signed_diagonal(lu, pivots).prod(-1)
-    return determinant(lu, pivots).astype(dtype)
+    return restore(determinant(lu, pivots))
 
 
 @jax.jit
@@ -169,10 +177,10 @@ def solve(a: ArrayLike, b: ArrayLike) -> jax.Array:
     >>> nx.solve(jnp.array([[1.0, 3.0], [2.0, 4.0]]), jnp.array([7.0, 10.0])).tolist()
     [1.0, 2.0]
     """
-    dtype, a, b = _promote(as_array("a", a), as_array("b", b))
+    restore, a, b = _promote(as_array("a", a), as_array("b", b))
     if jnp.iscomplexobj(a):
-        return _solve_for(b, a, lambda b: [jnp.linalg.solve(a, b)])
-    return _solve_for(b, a, partial(kernels.solve, a)).astype(dtype)
+        return restore(_solve_for(b, a, lambda b: [jnp.linalg.solve(a, b)]))
+    return restore(_solve_for(b, a, partial(kernels.solve, a)))
 
 
 @jax.jit
@@ -182,26 +190,26 @@ def inv(a: ArrayLike) -> jax.Array:
     >>> nx.inv(jnp.array([[1.0, 3.0], [2.0, 4.0]])).tolist()
     [[-2.0, 1.5], [1.0, -0.5]]
     """
-    dtype, a = _promote(as_array("a", a))
+    restore, a = _promote(as_array("a", a), weak=False)
     _square("a", a)
-    return jnp.linalg.inv(a) if jnp.iscomplexobj(a) else kernels.inv(a)[0].astype(dtype)
+    return jnp.linalg.inv(a) if jnp.iscomplexobj(a) else restore(kernels.inv(a)[0])
 
 
 @jax.jit
 def det(a: ArrayLike) -> jax.Array:
     """Returns the determinant of each matrix, like `jax.numpy.linalg.det`.
 
-    It pivots at every size and does not overflow on the way. Its gradient is the cofactor matrix,
-    at singular matrices too.
+    It pivots at every size, and the pivots' product does not overflow on the way. Its gradient is
+    the cofactor matrix, at singular matrices too.
 
     >>> jax.grad(nx.det)(jnp.array([[1.0, 2.0], [2.0, 4.0]])).tolist()
     [[4.0, -2.0], [-2.0, 1.0]]
     """
-    dtype, a = _promote(as_array("a", a))
+    restore, a = _promote(as_array("a", a), weak=False)
     _square("a", a)
     if jnp.iscomplexobj(a):
         return jnp.linalg.det(a)
-    return determinant(a).astype(dtype)
+    return restore(determinant(a))
 
 
 @partial(jax.jit, static_argnames="method")
@@ -214,18 +222,15 @@ def slogdet(a: ArrayLike, *, method: str | None = None) -> SlogdetResult:
     >>> float(sign), round(float(logarithm))
     (-1.0, -173)
     """
-    dtype, a = _promote(as_array("a", a))
+    restore, a = _promote(as_array("a", a), weak=False)
     _square("a", a)
-    if jnp.iscomplexobj(a) or method not in (None, "lu"):
-        return SlogdetResult(
-            *(
-                x if jnp.iscomplexobj(a) else x.astype(dtype)
-                for x in jnp.linalg.slogdet(a, method=method)
-            )
-        )
+    if jnp.iscomplexobj(a):
+        return SlogdetResult(*jnp.linalg.slogdet(a, method=method))
+    if method not in (None, "lu"):
+        return SlogdetResult(*map(restore, jnp.linalg.slogdet(a, method=method)))
     mantissa, exponent = scaled_determinant(a)
     logarithm = jnp.log(jnp.abs(mantissa)) + exponent * np.log(2).item()
-    return SlogdetResult(jnp.sign(mantissa).astype(dtype), logarithm.astype(dtype))
+    return SlogdetResult(restore(jnp.sign(mantissa)), restore(logarithm))
 
 
 @partial(jax.jit, static_argnames=("upper", "symmetrize_input"))
@@ -238,22 +243,36 @@ def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True
     >>> nx.cholesky(jnp.array([[4.0, 2.0], [2.0, 10.0]])).tolist()
     [[2.0, 0.0], [1.0, 3.0]]
     """
-    dtype, a = _promote(as_array("a", a))
+    restore, a = _promote(as_array("a", a))
     _square("a", a)
     if jnp.iscomplexobj(a):
-        return jnp.linalg.cholesky(a, upper=upper, symmetrize_input=symmetrize_input)
+        return restore(jnp.linalg.cholesky(a, upper=upper, symmetrize_input=symmetrize_input))
     (l,) = kernels.cholesky(a, symmetrize=bool(symmetrize_input))
-    return (l.mT if upper else l).astype(dtype)
+    return restore(l.mT if upper else l)
 
 
-def _promote(*arrays: jax.Array) -> tuple[Any, ...]:
-    """Returns the result's dtype, and the arrays in the dtype to compute in."""
+def _as_array_or_list(name: str, value: Any) -> jax.Array:
+    """Like `jax.scipy.linalg`, this takes lists too."""
+    return jnp.asarray(value) if isinstance(value, list | tuple) else as_array(name, value)
+
+
+def _promote(*arrays: jax.Array, weak: bool = True) -> tuple[Any, ...]:
+    """Returns a function that gives a result its type, and the arrays in the dtype to compute in.
+
+    `weak` says whether JAX's counterpart keeps a weak type.
+    """
     dtype = jnp.result_type(*arrays)
     if not jnp.issubdtype(dtype, jnp.inexact):
         dtype = np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
     if any(is_symbolic_dim(n) or n > _LARGEST_WITHOUT_LAPACK for n in arrays[0].shape[-1:]):
         load_lapack()
-    return dtype, *(array.astype(dtype if dtype.itemsize >= 4 else np.float32) for array in arrays)
+
+    def restore(result: jax.Array) -> jax.Array:
+        return weak_if_all(result.astype(dtype), *arrays) if weak else result.astype(dtype)
+
+    return restore, *(
+        array.astype(dtype if dtype.itemsize >= 4 else np.float32) for array in arrays
+    )
 
 
 def _orient(a: jax.Array, trans: int | str) -> tuple[jax.Array, bool]:
@@ -277,9 +296,10 @@ def _solve_for(b: jax.Array, a: jax.Array, solver: Callable[[jax.Array], Any]) -
     columns = b[:, None] if b.ndim == 1 else b
     fits = a.ndim >= 2 and b.ndim >= 1 and a.shape[-2] == a.shape[-1] == columns.shape[-2]
     if not (fits and _broadcasts(a.shape[:-2], columns.shape[:-2])):
+        hint = "; a batch of vectors is b[..., None]" * (b.ndim == a.ndim - 1 > 1)
         raise ValueError(
             "the matrix must have shape (*batch, n, n) and b shape (n,) or (*batch, n, k), with"
-            f" batch axes that broadcast; got {a.shape} and {b.shape}"
+            f" batch axes that broadcast; got {a.shape} and {b.shape}{hint}"
         )
     (x,) = solver(columns)
     return x[..., 0] if b.ndim == 1 else x
@@ -288,7 +308,7 @@ def _solve_for(b: jax.Array, a: jax.Array, solver: Callable[[jax.Array], Any]) -
 def _as_pivots(
     pivots: ArrayLike, name: str, shape: tuple[int, ...], fewer: bool = False
 ) -> jax.Array:
-    pivots, rows = jnp.asarray(pivots), shape[-2]
+    pivots, rows = _as_array_or_list("pivots", pivots), shape[-2:][0]
     if not jnp.issubdtype(pivots.dtype, jnp.integer):
         raise TypeError(f"pivots must be integers; got {pivots.dtype}")
     fits = pivots.ndim > 0 and (pivots.shape[-1] == rows or (fewer and pivots.shape[-1] < rows))

@@ -1,4 +1,4 @@
-"""The solver kernels against SciPy and NumPy in float64, in lanes, by matrix and through LAPACK."""
+"""The solver kernels against SciPy and NumPy in float64, in each regime of size and batch."""
 
 import jax
 import numpy as np
@@ -8,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numr_jax as nx
+from numr_jax._solvers import _LARGEST_WITHOUT_LAPACK
 from tests.data import assert_identical
 
 pytestmark = pytest.mark.kernels
 
 # (batch, n, right sides)
 SIZES = [(19, 1, 1), (19, 2, 3), (3000, 3, 1), (19, 4, 4), (19, 7, 2), (19, 13, 1), (9, 33, 5)]
-SIZES += [(1, 3, 1), (1, 21, 1), (2, 9, 700), (5, 70, 3), (1, 150, 1), (1, 210, 7), (2, 400, 1)]
+SIZES += [(1, 3, 1), (1, 21, 1), (2, 9, 700), (5, 70, 3), (1, 410, 7), (2, 200, 1)]
 every_size = pytest.mark.parametrize(("batch", "n", "sides"), SIZES)
 both_dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
@@ -86,7 +87,7 @@ def test_triangular(batch, n, sides, dtype):
 
 @pytest.mark.parametrize(
     "shape",
-    [(19, 3, 3), (19, 9, 4), (19, 6, 14), (1, 1, 5), (2, 70, 61), (1, 230, 200), (1, 200, 230)],
+    [(19, 3, 3), (19, 9, 4), (19, 6, 14), (1, 1, 5), (2, 70, 61), (1, 530, 301), (1, 290, 500)],
     ids=str,
 )
 def test_lu_factor_matches_lapack(shape):
@@ -141,7 +142,7 @@ def test_the_gradient_of_det_at_singular_matrices(batch, n):
             )
 
 
-@pytest.mark.parametrize("n", [3, 12, 60])
+@pytest.mark.parametrize("n", [3, 12, 70])
 @pytest.mark.parametrize("function", [nx.inv, nx.det, nx.cholesky, lambda a: nx.solve(a, a[0])])
 def test_a_bad_matrix_does_not_affect_its_neighbours(function, n):
     a = normal(21, n, n, dtype="f4") + n * np.eye(n, dtype="f4")
@@ -164,6 +165,17 @@ def test_any_size_and_broadcast(seed):
 @pytest.mark.parametrize(("n", "sides"), [(200, 1), (200, 3)])
 def test_a_large_matrix_that_a_batch_shares(n, sides):
     check_solve(normal(n, n), normal(1100, n, sides))
+
+
+def test_through_lapack():
+    n = _LARGEST_WITHOUT_LAPACK + 1
+    a, b = normal(n, n, dtype="f4"), normal(n, 3, dtype="f4", seed=1)
+    factors = nx.lu_factor(a)
+    assert backward_error(a, nx.solve(a, b), b) < 20
+    assert backward_error(a.T, nx.lu_solve(factors, b, trans=1), b) < 20
+    a = a + a.T + 3 * n**0.5 * np.eye(n, dtype="f4")
+    l = np.asarray(nx.cholesky(a))
+    np.testing.assert_allclose(l @ (l.T @ b), a @ b, atol=1e-2)
 
 
 @pytest.mark.parametrize(("batch", "n"), [(1, 6), (20, 6), (20, 15), (3, 90)])

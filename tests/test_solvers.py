@@ -33,17 +33,88 @@ def test_singular_and_tiny_matrices():
     np.testing.assert_allclose(nx.solve(1e-20 * jnp.eye(2), jnp.ones(2)), 1e20)
 
 
-def expansion(a):
-    """The determinant as a polynomial."""
-    if len(a) == 1:
-        return a[0, 0]
-    return sum((-1) ** j * a[0, j] * expansion(jnp.delete(a[1:], j, 1)) for j in range(len(a)))
+def minor(a, rows, columns):
+    """The derivative of the determinant in the elements (rows[i], columns[i]), in float64."""
+    a = np.array(a, np.float64)
+    a[rows] = np.eye(len(a))[columns]
+    return np.linalg.det(a) * (len(set(rows)) == len(rows))
 
 
-@pytest.mark.parametrize(("n", "rank"), [(2, 0), (3, 1), (3, 3), (4, 2), (4, 3), (4, 4)])
-def test_the_hessian_of_det_at_any_rank(n, rank):
-    a = jnp.asarray(np.rint(2 * draw((n, rank), "f4")) @ np.rint(draw((rank, n), "f4", seed=1)) / 2)
-    assert_same(jax.hessian(nx.det)(a), jax.jit(jax.hessian(expansion))(a), 1e-4)
+def exact_derivative(a, order):
+    derivative = np.zeros(a.shape * order)
+    for at in np.ndindex(derivative.shape):
+        derivative[at] = minor(a, list(at[::2]), list(at[1::2]))
+    return derivative
+
+
+def of_rank(n, rank):
+    return np.rint(2 * draw((n, rank), "f4")) @ np.rint(draw((rank, n), "f4", seed=1)) / 2
+
+
+@pytest.mark.parametrize("n", [2, 3, 4, 6])
+def test_the_hessian_of_det_at_any_rank(n):
+    a = np.stack([*(of_rank(n, rank) for rank in range(n + 1)), np.eye(n, k=1, dtype="f4")])
+    for matrix, hessian in zip(a, jax.jit(jax.vmap(jax.hessian(nx.det)))(a), strict=True):
+        scale = np.prod(np.linalg.svd(matrix)[1][:-2].clip(1))
+        np.testing.assert_allclose(hessian, exact_derivative(matrix, 2), atol=1e-4 * scale)
+
+
+def test_the_hessian_of_det_is_right_in_each_element_whatever_the_scales():
+    hessian, scales = jax.jit(jax.hessian(nx.det)), np.array([1e-4, 1, 1e4, 1, 1e6], "f4")
+    a = draw((5, 5), "f4") + 4 * np.eye(5, dtype="f4")
+    for rows, columns in [(scales, scales**0), (scales**0, scales), (1e9 * scales**0, scales**0)]:
+        each = np.outer(rows, columns).astype("f8")
+        units = np.prod(np.diag(each)) / np.multiply.outer(each, each)
+        actual = hessian(a * each.astype("f4")) / units
+        np.testing.assert_allclose(actual, exact_derivative(a, 2), atol=1e-3)
+
+
+def test_the_third_derivative_of_det():
+    diagonals = [[1e4, 1, 1, 1, 1], [0, 1, 1, 1, 1], [0, 0, 0, 1, 1], [0, 0, 0, 0, 0]]
+    a = np.stack([*map(np.diag, diagonals), of_rank(5, 3)]).astype("f4")
+    third = jax.jit(jax.vmap(jax.jacfwd(lambda a: jax.hessian(nx.det)(a)[0, 0])))
+    for matrix, actual in zip(a, third(a), strict=True):
+        expected = np.zeros(actual.shape)
+        for i, j, k, m in np.ndindex(actual.shape):
+            expected[i, j, k, m] = minor(matrix, [0, i, k], [0, j, m])
+        np.testing.assert_allclose(actual, expected, atol=1e-4 * max(abs(expected).max(), 1))
+
+
+def test_derivatives_take_memory_in_proportion_to_the_matrix():
+    def product(a):
+        return jax.jvp(jax.grad(nx.det), [a], [a])[1]
+
+    tall = jax.grad(lambda a: nx.lu_factor(a)[0].sum())
+    for function, shape in [(product, (300, 300)), (tall, (3000, 4))]:
+        compiled = jax.jit(function).lower(jax.ShapeDtypeStruct(shape, "f4")).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 20 * 4 * np.prod(shape)
+
+
+@pytest.mark.parametrize("batch", [1, 20])
+def test_cofactors_at_the_edge_of_the_range(batch):
+    gradient = jax.jit(jax.grad(lambda a: nx.det(a).sum()))
+    for a, expected in [
+        (np.diag([1e30, 1e30, 0]), np.diag([0, 0, np.inf])),
+        (np.diag([1e38, 1, 1]), np.diag([1, 1e38, 1e38])),
+        ([[1e19, 1, 0], [1, 1e19, 0], [0, 0, 1]], [[1e19, -1, 0], [-1, 1e19, 0], [0, 0, 1e38]]),
+    ]:
+        np.testing.assert_allclose(gradient(np.float32([a] * batch))[-1], expected, rtol=1e-5)
+
+
+def test_the_gradient_of_det_from_lu_does_not_overflow_on_the_way():
+    diagonal = np.float32([1e30, 1e30, 1e-30, 1e-30])
+    gradient = jax.jit(jax.grad(nx.det_from_lu))(np.diag(diagonal), np.arange(4))
+    np.testing.assert_allclose(gradient, np.diag(1 / diagonal), rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (3, 5)])
+def test_the_derivative_of_a_rectangular_lu(shape):
+    a, da = draw(shape, "f4"), draw(shape, "f4", seed=1)
+    ours, stock = (
+        jax.jit(lambda a, da, m=m: jax.jvp(lambda a: m.lu_factor(a)[0], [a], [da]))(a, da)
+        for m in (nx, linalg)
+    )
+    assert_same(ours, stock, 1e-4)
 
 
 def test_empty_matrices():
@@ -88,6 +159,19 @@ def test_as_in_jax(call, dtype):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_weak_types_are_kept_where_jax_keeps_them(call):
+    def weak_types(*modules):
+        results = jax.eval_shape(lambda: call(*modules, jnp.full((4, 4), 1.0)))
+        return [result.weak_type for result in jax.tree.leaves(results)]
+
+    assert weak_types(nx, nx) == weak_types(jnp.linalg, linalg)
+
+
+def test_lu_solve_takes_lists_and_float_pivots():
+    assert nx.lu_solve(([[1.0, 0], [0, 2]], np.ones(2)), [4.0, 3]).tolist() == [3, 2]
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("function", [nx.inv, nx.det, nx.cholesky, lambda a: nx.solve(a, a[0])])
 def test_half_precision_rounds_once(function, dtype):
@@ -118,6 +202,15 @@ def test_the_gradient_of_solve_factors_once():
         (lambda: nx.solve_triangular(A, A, "X"), ValueError, "trans"),
         (lambda: nx.lu_factor(A[0]), ValueError, r"\(4,\)"),
         (lambda: nx.lu_solve((A, np.zeros(3, int)), A), ValueError, r"pivots of shape \(3,\)"),
+        (lambda: nx.lu_solve(A, A), ValueError, "lu_and_piv must be a pair"),
+        (lambda: nx.lu_solve((A, np.zeros((3, 4), int)), [A, A]), ValueError, r"b of shape \(2, 4"),
+        (
+            lambda: nx.forward_sub(np.ones((3, 4, 4)), np.ones((3, 4))),
+            ValueError,
+            r"b\[\.\.\., None",
+        ),
+        (lambda: nx.solve_triangular(None, A), TypeError, "a must be an array"),
+        (lambda: nx.apply_lu_permutation(A[0], np.zeros(5, int)), ValueError, r"b of shape \(4,\)"),
         (lambda: nx.det_from_lu(A, np.zeros(4)), TypeError, "pivots must be integers"),
         (lambda: nx.apply_lu_permutation(A, np.zeros(5, int)), ValueError, r"\(5,\) .* \(4, 4\)"),
         *(

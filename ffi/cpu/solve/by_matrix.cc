@@ -1,27 +1,52 @@
-// A matrix is factored once, by elimination.h or, if it is large, by LAPACK. The right sides of all
-// batch items that share it are then solved together, a block of columns at a time. Given factors
-// and triangles are read where they lie.
-
+// A matrix is factored once: by elimination.h if it is small, by LAPACK if it is very large, and
+// otherwise by blocked.h. The right sides of all batch items that share it are then solved
+// together, a block of columns at a time. Given factors and triangles are read where they lie.
 #include "common/shapes.h"
 #include "cpu/memory.h"
+#include "cpu/solve/blocked.h"
 #include "cpu/solve/determinant.h"
 #include "cpu/solve/lapack.h"
 #include "cpu/solve/regimes.h"
 #include "cpu/transpose.h"
+
 namespace numr {
 namespace {
 
-// Beyond these sizes LAPACK is faster: sooner for a lone matrix, where only it uses several
-// threads.
-constexpr int64_t kLargestAlone = 192, kLargestInBatch = 384;
-// A block of right sides is this wide: to stay in the cache, or to keep BLAS's threads busy.
-constexpr int64_t kBlockColumns = 128, kLapackBlockColumns = 1024;
+// Up to this size, setting up matrix products costs more than they save.
+constexpr int64_t kLargestUnblocked = 64;
+// Beyond this size LAPACK is about level, and it is tuned for more kinds of machine. Python loads
+// it at the same size, _LARGEST_WITHOUT_LAPACK.
+constexpr int64_t kLargestWithoutLapack = 2048;
+// A block of right sides stays in the cache at this width, and repays reading the matrix again.
+constexpr int64_t kBlockBytes = 768;
+constexpr int64_t kLapackBlockColumns = 1024;  // to keep BLAS's threads busy
+// A matrix is shared in many short loops, so each worker needs this much more work than usual.
+constexpr int64_t kSharingPenalty = 8;
+constexpr int64_t kBandRows = 16;  // whole cache lines when transposed
+
+enum class Size { kSmall, kMedium, kLarge };
+
+// Runs body(first row, rows) over the `rows` x `columns` elements of a copy.
+void InBands(Workers workers, int64_t rows, int64_t columns,
+             FunctionRef<void(int64_t, int64_t)> body) {
+  ParallelRanges(workers.For(rows * columns), CeilDiv(rows, kBandRows), 1,
+                 [&](int64_t begin, int64_t end) {
+                   body(begin * kBandRows, std::min(end * kBandRows, rows) - begin * kBandRows);
+                 });
+}
+
+// Zeros the last cache line of each row, before the rest of it is written.
+template <typename T>
+void ClearPadding(T* rows, int64_t stride, int64_t count, int64_t columns) {
+  for (int64_t i = 0; i < count; ++i)
+    std::fill_n(rows + i * stride + RoundUp(columns, kLine<T>) - kLine<T>, kLine<T>, T{});
+}
 
 template <typename T>
 class MatrixSolver {
  public:
   // Solves `run` batch items from `first` on.
-  void Run(const SolveProblem& p, const Broadcast& batch, int64_t first, int64_t run, bool large,
+  void Run(const SolveProblem& p, const Broadcast& batch, int64_t first, int64_t run, Size regime,
            Workers workers) {
     const auto [a_item, b_item, pivot_item] = batch.Items(first);
     const int64_t n = p.rows, size = n * p.columns, steps = std::min(n, p.columns);
@@ -32,41 +57,50 @@ class MatrixSolver {
       pivots[k] = CheckedPivot(p.pivots.as<int32_t>()[pivot_item * p.pivot_count + k], k, n);
     }
     T* const out = (p.factors + first * size).template as<T>();
-    if (p.method == p.kCholesky) return Cholesky(a, n, p.symmetrize, large, out);
-    const Matrix<const T> factors =
-        p.method == p.kLu ? Lu(a, n, p.columns, large, pivots, out) : Matrix<const T>{a, n};
+    if (p.method == p.kCholesky) return Cholesky(a, n, p.symmetrize, regime, workers, out);
+    const Matrix<const T> factors = p.method == p.kLu
+                                        ? Lu(a, n, p.columns, regime, workers, pivots, out)
+                                        : Matrix<const T>{a, n};
     ScaledProduct<T> determinant;
-    if (p.wants_determinant()) {
-      determinant = Determinant<T>(factors, pivots, n);
-      WriteDeterminants(p, determinant, first, 1);
-    }
+    if (p.wants_determinant()) determinant = WriteDeterminants<T>(p, factors, pivots, n, first, 1);
     if (!p.x || n == 0) return;
 
     const int64_t sides = p.right_sides, total = run * sides;
     const T* const b = (p.b + b_item * n * sides).template as<T>();
     T* const x = p.x.as<T>() + first * n * sides;
-    const auto solve = [&, pivots = pivots](T* block, int64_t width) {
-      ApplyFactors(p, factors, pivots, n, block, width,
+    const T one = p.cofactors ? determinant.TakeRoot(n)[0] : 1;
+    const auto solve = [&, pivots = pivots](int64_t column, int64_t width, T* block,
+                                            int64_t stride) {
+      ReadColumns(b, one, n, sides, column, width, block, stride);
+      ApplyFactors(p, factors, pivots, n, block, stride,
                    [&](Matrix<const T> triangle, bool lower, bool unit) {
-                     if (width == 1) return SubstituteVector(triangle, n, lower, unit, block);
-                     if (!large) return Substitute(triangle, n, lower, unit, block, width);
+                     if (stride == 1) return SubstituteVector(triangle, n, lower, unit, block);
+                     if (regime == Size::kSmall)
+                       return Substitute(triangle, n, lower, unit, block, stride, width);
+                     if (regime == Size::kMedium)
+                       return BlockedSubstitute(triangle, n, lower, unit, block, stride, width);
                      lapack::SolveTriangular(triangle.data, triangle.column_stride != 1, lower,
-                                             unit, n, block, width, width);
+                                             unit, n, block, width, stride);
                    });
     };
-    const int64_t widest = large ? kLapackBlockColumns : kBlockColumns;
-    if (run == 1 && (total <= widest || large)) {
-      ReadColumns(b, n, sides, 0, total, x);
-      solve(x, total);
+    const bool large = regime == Size::kLarge;
+    const int64_t widest = large ? kLapackBlockColumns : kBlockBytes / sizeof(T);
+    if (total == 1 || (run == 1 && (large || (regime == Size::kSmall && total <= widest)))) {
+      solve(0, total, x, total);
     } else {
-      const Chunks blocks{total, CeilDiv(total, widest)};
-      ParallelRanges(large ? Workers() : workers, blocks.count, 1, [&](int64_t begin, int64_t end) {
+      const Workers team = large ? Workers() : workers.For(total * n * (n + 16) / (2 * kLanes<T>));
+      const int64_t lines = CeilDiv(total, kLine<T>);
+      const Chunks blocks{lines, std::min(lines, RoundUp(CeilDiv(total, widest), team.count()))};
+      ParallelRanges(team, blocks.count, 1, [&](int64_t begin, int64_t end) {
+        const int64_t stride = PaddedStride<T>(blocks.Size(0) * kLine<T>);
         Scratch<T> storage;
-        T* const block = storage.Reserve(n * blocks.Size(0));
+        T* const block = storage.Reserve(n * stride);
         for (int64_t i = begin; i < end; ++i) {
-          ReadColumns(b, n, sides, blocks.Begin(i), blocks.Size(i), block);
-          solve(block, blocks.Size(i));
-          WriteColumns(block, n, sides, blocks.Begin(i), blocks.Size(i), x);
+          const int64_t column = blocks.Begin(i) * kLine<T>;
+          const int64_t width = std::min(blocks.Size(i) * kLine<T>, total - column);
+          ClearPadding(block, stride, n, width);
+          solve(column, width, block, stride);
+          WriteColumns(block, stride, n, sides, column, width, x);
         }
       });
     }
@@ -79,34 +113,69 @@ class MatrixSolver {
   }
 
  private:
-  // The input must be copied in any case, and that copy is also LAPACK's transposition.
-  Matrix<const T> Lu(const T* a, int64_t rows, int64_t columns, bool large, int32_t* pivots,
-                     T* out) {
-    T* const lu = out && !large ? out : copy_.Reserve(rows * columns);
-    if (!large) {
+  Matrix<const T> Lu(const T* a, int64_t rows, int64_t columns, Size regime, Workers workers,
+                     int32_t* pivots, T* out) {
+    if (regime == Size::kSmall) {
+      T* const lu = out ? out : copy_.Reserve(rows * columns);
       std::copy_n(a, rows * columns, lu);
       FactorLu(lu, columns, rows, columns, pivots);
       return {lu, columns};
     }
-    TransposeMatrix(Input::Of(a), columns, rows, columns, Output::Of(lu), rows);
-    lapack::FactorLu(lu, rows, columns, pivots);
-    if (out) TransposeMatrix(Input::Of(lu), rows, columns, rows, Output::Of(out), columns);
-    return {lu, 1, rows};
+    if (regime == Size::kLarge) {
+      // The input must be copied in any case, and that copy is also LAPACK's transposition.
+      T* const lu = copy_.Reserve(rows * columns);
+      TransposeMatrix(Input::Of(a), columns, rows, columns, Output::Of(lu), rows);
+      lapack::FactorLu(lu, rows, columns, pivots);
+      if (out) TransposeMatrix(Input::Of(lu), rows, columns, rows, Output::Of(out), columns);
+      return {lu, 1, rows};
+    }
+    const int64_t stride = PaddedStride<T>(columns);
+    T* const lu = copy_.Reserve(rows * stride);
+    InBands(workers, rows, columns, [&](int64_t top, int64_t count) {
+      ClearPadding(lu + top * stride, stride, count, columns);
+      CopyMatrix(Input::Of(a + top * columns), columns, count, columns,
+                 Output::Of(lu + top * stride), stride);
+    });
+    BlockedLu(lu, rows, columns, pivots, workers);
+    if (!out) return {lu, stride};
+    InBands(workers, rows, columns, [&](int64_t top, int64_t count) {
+      CopyMatrix(Input::Of(lu + top * stride), stride, count, columns,
+                 Output::Of(out + top * columns), columns);
+    });
+    return {lu, stride};
   }
 
-  void Cholesky(const T* a, int64_t n, bool symmetrize, bool large, T* out) {
-    T* const u = copy_.Reserve(n * n);
-    TransposeMatrix(Input::Of(a), n, n, n, Output::Of(u), n);
-    for (int64_t i = 0; symmetrize && i < n; ++i) {
-      AlongRow<T>(i * n + i + 1, i * n + n, [=](int64_t at) { u[at] = (u[at] + a[at]) / 2; });
+  void Cholesky(const T* a, int64_t n, bool symmetrize, Size regime, Workers workers, T* out) {
+    if (regime == Size::kLarge) workers = {};
+    const int64_t stride = PaddedStride<T>(n);
+    T* const u = copy_.Reserve(n * stride);
+    InBands(workers, n, n / 2, [&](int64_t first, int64_t count) {
+      ClearPadding(u + first * stride, stride, count, n);
+      for (int64_t top = first; top < first + count; top += kBandRows) {
+        const int64_t height = std::min(kBandRows, n - top);
+        TransposeMatrix(Input::Of(a + top * n + top), n, n - top, height,
+                        Output::Of(u + top * stride + top), stride);
+        for (int64_t i = top; symmetrize && i < top + height; ++i) {
+          T* const row = u + i * stride;
+          AlongRow<T>(top, n, [=](int64_t j) { row[j] = (row[j] + a[i * n + j]) / 2; });
+        }
+      }
+    });
+    bool exists = true;
+    if (regime == Size::kLarge) {
+      exists = lapack::FactorCholesky(u, n, stride);
+      TransposeMatrix(Input::Of(u), stride, n, n, Output::Of(out), n);
+    } else {
+      BlockedCholesky(u, n, workers);
     }
-    if (!large) FactorCholesky(u, n, n);
-    const bool exists = (!large || lapack::FactorCholesky(u, n)) && u[n * n - 1] > 0;
-    TransposeMatrix(Input::Of(u), n, n, n, Output::Of(out), n);
-    for (int64_t i = 0; i < n; ++i) {
-      if (!exists) std::fill_n(out + i * n, i + 1, NAN);
-      std::fill(out + i * n + i + 1, out + i * n + n, 0);
-    }
+    exists &= u[(n - 1) * (stride + 1)] > 0;
+    InBands(workers, n, n / 2, [&](int64_t first, int64_t count) {
+      for (int64_t i = first; i < first + count; ++i) {
+        if (regime != Size::kLarge) std::copy_n(u + i * stride, i + 1, out + i * n);
+        if (!exists) std::fill_n(out + i * n, i + 1, NAN);
+        std::fill(out + i * n + i + 1, out + i * n + n, 0);
+      }
+    });
   }
 
   // Columns count on through the items, each of which has `sides` of them. Calls
@@ -120,27 +189,28 @@ class MatrixSolver {
     }
   }
 
-  static void ReadColumns(const T* b, int64_t n, int64_t sides, int64_t first, int64_t width,
-                          T* block) {
+  // Without b, the columns are those of the identity times `one`.
+  static void ReadColumns(const T* b, T one, int64_t n, int64_t sides, int64_t first, int64_t width,
+                          T* block, int64_t stride) {
     if (!b) {
-      std::fill_n(block, n * width, 0);
-      for (int64_t j = 0; j < width; ++j) block[(first + j) * width + j] = 1;
-    } else if (width == sides && first == 0) {
+      std::fill_n(block, n * stride, 0);
+      for (int64_t j = 0; j < width; ++j) block[(first + j) * stride + j] = one;
+    } else if (stride == sides && width == sides && first == 0) {
       std::copy_n(b, n * width, block);
     } else if (sides == 1) {
-      Transpose(b + first * n, n, width, n, block, width);
+      Transpose(b + first * n, n, width, n, block, stride);
     } else {
       ForEachItem(n, sides, first, width, [&](int64_t from, int64_t to, int64_t count) {
-        CopyMatrix(Input::Of(b + from), sides, n, count, Output::Of(block + to), width);
+        CopyMatrix(Input::Of(b + from), sides, n, count, Output::Of(block + to), stride);
       });
     }
   }
 
-  static void WriteColumns(const T* block, int64_t n, int64_t sides, int64_t first, int64_t width,
-                           T* x) {
-    if (sides == 1) return Transpose(block, width, n, width, x + first * n, n);
+  static void WriteColumns(const T* block, int64_t stride, int64_t n, int64_t sides, int64_t first,
+                           int64_t width, T* x) {
+    if (sides == 1) return Transpose(block, stride, n, width, x + first * n, n);
     ForEachItem(n, sides, first, width, [&](int64_t to, int64_t from, int64_t count) {
-      CopyMatrix(Input::Of(block + from), width, n, count, Output::Of(x + to), sides);
+      CopyMatrix(Input::Of(block + from), stride, n, count, Output::Of(x + to), sides);
     });
   }
 
@@ -154,22 +224,23 @@ template <typename T>
 void SolveByMatrix(const SolveProblem& problem, const Broadcast& batch, Workers workers) {
   const int64_t run = problem.b ? batch.Run(1) : 1, matrices = batch.size() / run;
   const int64_t sides = run * problem.right_sides;
-  const bool factors = problem.method == problem.kLu || problem.method == problem.kCholesky;
-  const int64_t largest =
-      matrices >= workers.count() && matrices > 1 ? kLargestInBatch : kLargestAlone;
-  const bool large = std::min(problem.rows, problem.columns) > largest && problem.a &&
-                     (factors || sides > 1) && lapack::Installed();
+  const int64_t n = std::min(problem.rows, problem.columns);
   const int64_t cycles = SolveWork(problem, sides) / kLanes<T> + 200;
-  // Only blocks of right sides can share one matrix among threads.
-  const auto body = [&](MatrixSolver<T>& solver, int64_t i, Workers within) {
-    solver.Run(problem, batch, i * run, run, large, within);
-  };
-  if (large || sides > 4 * kBlockColumns)
-    return ParallelRows<MatrixSolver<T>>(large ? Workers() : workers, matrices, cycles, body);
-  ParallelRanges(workers.For(matrices * cycles), matrices, 1, [&](int64_t begin, int64_t end) {
+  // A few matrices take turns, each with all the workers, if that leaves fewer of them idle. Shared
+  // among workers, a matrix takes about a quarter longer.
+  const Workers within = workers.For(cycles / kSharingPenalty),
+                across = workers.For(matrices * cycles);
+  const bool take_turns =
+      matrices == 1 || 5 * matrices < 4 * within.count() * CeilDiv(matrices, across.count());
+  const bool large = n > kLargestWithoutLapack && take_turns &&
+                     (Factorises(problem) || sides > 1) && lapack::Installed();
+  const Size regime = !problem.a || n <= kLargestUnblocked ? Size::kSmall
+                      : large                              ? Size::kLarge
+                                                           : Size::kMedium;
+  ParallelRanges(take_turns ? Workers() : across, matrices, 1, [&](int64_t begin, int64_t end) {
     MatrixSolver<T> solver;
     for (int64_t i = begin; i < end; ++i)
-      body(solver, i, matrices == 1 ? workers.For(cycles) : Workers());
+      solver.Run(problem, batch, i * run, run, regime, take_turns ? within : Workers());
   });
 }
 

@@ -3,6 +3,7 @@
 #include <limits>
 #include <vector>
 
+#include "cpu/simd_intrinsics.h"
 #include "cpu/solve/elimination.h"
 
 namespace numr {
@@ -22,19 +23,28 @@ class ScaledProduct {
   NUMR_INLINE V Times(V x) const {
     x *= mantissa_;
     Bits left = exponent_;
-    Unroll<3>([&](auto) NUMR_INLINE_LAMBDA {
-      const Bits part = Min(Max(left, Splat<Int>(1 - kBias)), Splat<Int>(kBias));
-      x *= V((part + kBias) << kShift);
-      left -= part;
-    });
+    Unroll<3>([&](auto) NUMR_INLINE_LAMBDA { x *= TakePower(left, left); });
     return x;
   }
 
+  // Moves a power of two near the nth root out of the product, and returns it. The inverse of an
+  // n x n matrix times that root of its determinant is independent of the matrix's scale.
+  NUMR_INLINE V TakeRoot(int64_t n) {
+    return TakePower(__builtin_convertvector(exponent() / T(n), Bits), exponent_);
+  }
+
  private:
-  using Int = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+  using Int = IntegerOf<T>;
   using Bits = Vec<Int>;
   static constexpr int kShift = std::numeric_limits<T>::digits - 1;
   static constexpr Int kBias = std::numeric_limits<T>::max_exponent - 1, kField = 2 * kBias + 1;
+
+  // The normal power of two nearest to 2^wanted. Its exponent is taken from `left`.
+  NUMR_INLINE static V TakePower(Bits wanted, Bits& left) {
+    const Bits part = Min(Max(wanted, Splat<Int>(1 - kBias)), Splat<Int>(kBias));
+    left -= part;
+    return V((part + kBias) << kShift);
+  }
 
   // Moves x's exponent into exponent_, unless x is zero, infinite or NaN.
   NUMR_INLINE V Normalize(V x) {
@@ -48,40 +58,45 @@ class ScaledProduct {
   Bits exponent_{};
 };
 
-// From an LU factorisation. For a single matrix, every lane holds the result.
+// Its product is the determinant. For a single matrix, every lane holds it.
 template <typename T, typename S>
-NUMR_INLINE ScaledProduct<T> Determinant(Matrix<const S> lu, const Pivot<S>* pivots, int64_t n) {
-  ScaledProduct<T> product;
-  for (int64_t k = 0; k < n; ++k) {
-    const S factor = pivots[k] == RowNumber<S>(k) ? lu(k, k) : -lu(k, k);
-    product.Multiply(factor - Vec<T>{});
-  }
-  return product;
+NUMR_INLINE Vec<T> SignedDiagonal(Matrix<const S> lu, const Pivot<S>* pivots, int64_t k) {
+  return (pivots[k] == RowNumber<S>(k) ? lu(k, k) : -lu(k, k)) - Vec<T>{};
 }
 
-// The cofactors of a matrix that has no inverse, from its LU factorisation. With d the diagonal of
-// U,
+// The cofactors of a matrix without an inverse, from its LU factors. With d the diagonal of U,
 //
-//   adj(U)[i][j] = d[0..i) y[i] d(j..n),   y[j] = 1,   y[i] = -sum over i < m <= j of u[i][m]
-//   d(i..m) y[m],
+//   adj(U)[i][j] = d[0..i) y[i] d(j..n)
+//   y[j] = 1
+//   y[i] = -sum over i < m <= j of u[i][m] d(i..m) y[m]
 //
-// where a range stands for its product. Nothing is divided, so zeros may lie anywhere in d. The
-// wide exponent of long double holds the products. Then adj(A) = det(P) adj(U) inv(L) P.
+// where a range stands for its product. Nothing is divided, so zeros may lie anywhere in d. Long
+// double holds the products, where it has a wider exponent. Then adj(A) = det(P) adj(U) inv(L) P.
 template <typename T, typename Element, typename PivotOf>
 void SingularCofactors(Element lu, PivotOf pivot_of, int64_t n, T* cofactors) {
   std::vector<long double> y(n), before(n + 1, 1);
   for (int64_t k = 0; k < n; ++k) before[0] *= pivot_of(k) == k ? 1 : -1;
   for (int64_t k = 0; k < n; ++k) before[k + 1] = before[k] * lu(k, k);
-  std::fill_n(cofactors, n * n, T{});
-  long double after = 1;
-  for (int64_t j = n - 1; j >= 0 && after != 0; after *= lu(j, j), --j) {
-    for (int64_t i = j; i >= 0; --i) {
-      long double sum = 0;
-      for (int64_t m = j; m > i; --m) sum = sum * lu(m, m) + lu(i, m) * y[m];
-      y[i] = i == j ? 1 : -sum;
-      cofactors[j * n + i] = before[i] * y[i] * after;
+  // Writes adj(U)' / scale, and returns the size of its largest element.
+  const auto adjugate = [&](long double scale) {
+    std::fill_n(cofactors, n * n, T{});
+    long double after = 1 / scale, largest = 0;
+    for (int64_t j = n - 1; j >= 0 && after != 0; after *= lu(j, j), --j) {
+      for (int64_t i = j; i >= 0; --i) {
+        long double sum = 0;
+        for (int64_t m = j; m > i; --m) sum = sum * lu(m, m) + lu(i, m) * y[m];
+        y[i] = i == j ? 1 : -sum;
+        cofactors[j * n + i] = before[i] * y[i] * after;
+        largest = std::max(largest, std::abs(before[i] * y[i] * after));
+      }
     }
-  }
+    return largest;
+  };
+  // An overflow must wait until the end, or inv(L) would turn it into NaNs.
+  constexpr T kRoomy = std::numeric_limits<T>::max() / (1 << 20);
+  const long double excess = adjugate(1) / kRoomy;
+  const long double scale = excess > 1 ? std::exp2(std::ceil(std::log2(excess))) : 1;
+  if (scale > 1) adjugate(scale);
   for (int64_t k = n - 1; k > 0; --k) {
     T* const row = cofactors + k * n;
     if (std::all_of(row, row + n, [](T x) { return x == 0; })) continue;
@@ -90,20 +105,36 @@ void SingularCofactors(Element lu, PivotOf pivot_of, int64_t n, T* cofactors) {
       for (int64_t j = 0; j < n; ++j) cofactors[i * n + j] -= l * row[j];
     }
   }
+  for (int64_t i = 0; scale > 1 && i < n * n; ++i) cofactors[i] *= scale;
   for (int64_t k = n; k-- > 0;) SwapRows<T>(cofactors, n, 0, n, n, k, pivot_of(k));
 }
 
-// Writes the first `count` lanes as items from `first` on.
-template <typename T>
-NUMR_INLINE void WriteDeterminants(const SolveProblem& p, const ScaledProduct<T>& product,
-                                   int64_t first, int64_t count) {
+// Writes what the problem wants of the first `count` lanes' determinants, as items from `first` on.
+// The result is valid if it wants cofactors.
+template <typename T, typename S>
+NUMR_INLINE ScaledProduct<T> WriteDeterminants(const SolveProblem& p, Matrix<const S> lu,
+                                               const Pivot<S>* pivots, int64_t n, int64_t first,
+                                               int64_t count) {
   const auto write = [&](Output out, Vec<T> v) NUMR_INLINE_LAMBDA {
     if (count == kLanes<T>) return Store(out.as<T>() + first, v);
     for (int64_t i = 0; i < count; ++i) out.as<T>()[first + i] = v[i];
   };
+  ScaledProduct<T> product;
+  if (!p.mantissa && !p.exponent && !p.cofactors) {
+    // Scaling is exact, so a plain product that never leaves the range has the same bits.
+    Vec<T> plain = Splat(T{1}), least = plain;
+    for (int64_t k = 0; k < n; ++k)
+      plain *= SignedDiagonal<T>(lu, pivots, k), least = Min(Abs(plain), least);
+    const auto fine =
+        (least >= std::numeric_limits<T>::min()) & (Abs(plain) <= std::numeric_limits<T>::max());
+    using Bits = Vec<IntegerOf<T>>;
+    if (!GreaterBits(Bits(fine), Bits{} - 1)) return write(p.determinant, plain), product;
+  }
+  for (int64_t k = 0; k < n; ++k) product.Multiply(SignedDiagonal<T>(lu, pivots, k));
   if (p.determinant) write(p.determinant, product.Times(Splat(T{1})) + 0);  // + 0 turns -0 into 0
   if (p.mantissa) write(p.mantissa, product.mantissa() + 0);
   if (p.exponent) write(p.exponent, product.exponent());
+  return product;
 }
 
 }  // namespace numr

@@ -18,6 +18,9 @@ namespace numr {
 template <typename S>
 inline constexpr bool kIsLanes = !std::is_floating_point_v<S>;
 
+template <typename T>
+using IntegerOf = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+
 // A row number per matrix. In lanes it is a float, so that it compares to a mask of their width.
 template <typename S>
 using Pivot = std::conditional_t<kIsLanes<S>, S, int32_t>;
@@ -33,8 +36,6 @@ NUMR_INLINE Pivot<S> RowNumber(int64_t row) {
 
 // Two rows' worth of coefficients for this many columns fill half the registers.
 inline constexpr int kPanel = 4;
-// Up to this size, blending every row beats swapping each lane's two rows element by element.
-inline constexpr int64_t kMostBlendedRows = 8;
 
 template <typename S>
 struct Matrix {
@@ -42,6 +43,7 @@ struct Matrix {
   int64_t row_stride, column_stride = 1;
 
   S& operator()(int64_t i, int64_t j) const { return data[i * row_stride + j * column_stride]; }
+  Matrix From(int64_t i, int64_t j) const { return {&(*this)(i, j), row_stride, column_stride}; }
   Matrix Transposed() const { return {data, column_stride, row_stride}; }
   operator Matrix<const S>() const { return {data, row_stride, column_stride}; }
 };
@@ -68,7 +70,7 @@ template <typename S, typename Coefficient, typename FirstColumn>
 NUMR_INLINE void SubtractPanel(S* c, const S* u, int64_t stride, int64_t rows, int64_t columns,
                                Coefficient coefficient, FirstColumn first_column) {
   const auto subtract = [&]<int kRows>(int64_t i) NUMR_INLINE_LAMBDA {
-    S l[kRows][kPanel];
+    decltype(coefficient(0, 0)) l[kRows][kPanel];
     Unroll<kRows * kPanel>([&](auto n) NUMR_INLINE_LAMBDA {
       l[n / kPanel][n % kPanel] = coefficient(i + n / kPanel, n % kPanel);
     });
@@ -86,37 +88,51 @@ NUMR_INLINE void SubtractPanel(S* c, const S* u, int64_t stride, int64_t rows, i
   if (rows % 2) subtract.template operator()<1>(rows - 1);
 }
 
-// Swaps row k with row `pivot`, which is in [first, rows).
+// Swaps row k with row `pivot`, which is k itself or in [first, rows).
 template <typename S>
 NUMR_INLINE void SwapRows(S* a, int64_t stride, int64_t first, int64_t rows, int64_t columns,
                           int64_t k, Pivot<S> pivot) {
   S* const row = a + k * stride;
   if constexpr (!kIsLanes<S>) {
     if (pivot != k) std::swap_ranges(row, row + columns, a + pivot * stride);
-  } else if (rows <= kMostBlendedRows) {
-    for (int64_t j = 0; j < columns; ++j) {
-      const S old = row[j];
-      S incoming = old;
-      for (int64_t i = first; i < rows; ++i) {
-        const auto chosen = pivot == LaneOf<S>(i);
-        const S other = a[i * stride + j];
-        a[i * stride + j] = chosen ? old : other;
-        incoming = chosen ? other : incoming;
+  } else if (rows - first <= kLanesOf<S> * 3 / 2) {
+    // Blending a row takes one store per element, and swapping a lane's two rows a little more.
+    const auto blend = [&]<int kCount>(int64_t j) NUMR_INLINE_LAMBDA {
+      S old[kCount], incoming[kCount], candidate = RowNumber<S>(first);
+      Unroll<kCount>([&](auto t) NUMR_INLINE_LAMBDA { incoming[t] = old[t] = row[j + t]; });
+      for (int64_t i = first; i < rows; ++i, candidate += 1) {
+        const auto chosen = pivot == candidate;
+        Unroll<kCount>([&](auto t) NUMR_INLINE_LAMBDA {
+          S& other = a[i * stride + j + t];
+          incoming[t] = chosen ? other : incoming[t];
+          other = chosen ? old[t] : other;
+        });
       }
-      row[j] = incoming;
-    }
+      Unroll<kCount>([&](auto t) NUMR_INLINE_LAMBDA { row[j + t] = incoming[t]; });
+    };
+    int64_t j = 0;
+    for (; j + kPanel <= columns; j += kPanel) blend.template operator()<kPanel>(j);
+    for (; j < columns; ++j) blend.template operator()<1>(j);
   } else {
-    for (int lane = 0; lane < kLanesOf<S>; ++lane) {
-      auto* const here = reinterpret_cast<LaneOf<S>*>(row) + lane;
-      auto* const there = here + (int64_t(pivot[lane]) - k) * stride * kLanesOf<S>;
-      for (int64_t j = 0; j < columns * kLanesOf<S>; j += kLanesOf<S>) std::swap(here[j], there[j]);
+    // As integers, because processors store more of those in a cycle.
+    typedef IntegerOf<LaneOf<S>> __attribute__((may_alias)) Bits;
+    Bits* const here = reinterpret_cast<Bits*>(row);
+    int64_t there[kLanesOf<S>];
+    for (int lane = 0; lane < kLanesOf<S>; ++lane)
+      there[lane] = (int64_t(pivot[lane]) - k) * stride * kLanesOf<S> + lane;
+    for (Bits* at = here; at < here + columns * kLanesOf<S>; at += kLanesOf<S>) {
+      Unroll<kLanesOf<S>>([&](auto lane) NUMR_INLINE_LAMBDA {
+        const Bits bits = at[lane];
+        at[lane] = at[there[lane]], at[there[lane]] = bits;
+      });
     }
   }
 }
 
-// A zero pivot leaves its column as it is, as in LAPACK.
+// A zero pivot leaves its column as it is, as in LAPACK. Without `wants_lower`, only U is valid.
 template <typename S>
-NUMR_INLINE void FactorLu(S* a, int64_t stride, int64_t rows, int64_t columns, Pivot<S>* pivots) {
+NUMR_INLINE void FactorLu(S* a, int64_t stride, int64_t rows, int64_t columns, Pivot<S>* pivots,
+                          bool wants_lower = true) {
   const auto at = [=](int64_t i, int64_t j) -> S& { return a[i * stride + j]; };
   const int64_t steps = std::min(rows, columns);
   for (int64_t first = 0; first < steps; first += kPanel) {
@@ -131,7 +147,8 @@ NUMR_INLINE void FactorLu(S* a, int64_t stride, int64_t rows, int64_t columns, P
         largest = Max(size, largest);
       }
       pivots[k] = pivot;
-      SwapRows(a, stride, k + 1, rows, columns, k, pivot);
+      const int64_t left = wants_lower ? 0 : first;
+      if (k + 1 < rows) SwapRows(a + left, stride, k + 1, rows, columns - left, k, pivot);
       const S divisor = at(k, k) == 0 ? S{} + 1 : at(k, k);
       for (int64_t i = k + 1; i < rows; ++i) {
         const S l = at(i, k) /= divisor;
@@ -183,14 +200,14 @@ NUMR_INLINE void FactorCholesky(S* a, int64_t stride, int64_t n) {
   }
 }
 
-// Overwrites b, whose rows are `width` long, with the solution for one triangle of a.
-template <typename S>
-NUMR_INLINE void Substitute(Matrix<const S> a, int64_t n, bool lower, bool unit_diagonal, S* b,
-                            int64_t width) {
-  int64_t stride = width;
+// Overwrites `width` columns of b with the solution for one triangle of a. If b is in lanes and a
+// is not, they share it.
+template <typename A, typename S>
+NUMR_INLINE void Substitute(Matrix<const A> a, int64_t n, bool lower, bool unit_diagonal, S* b,
+                            int64_t stride, int64_t width) {
   if (!lower) {  // read backwards, an upper triangle is a lower one
     a = {&a(n - 1, n - 1), -a.row_stride, -a.column_stride};
-    b += (n - 1) * width, stride = -width;
+    b += (n - 1) * stride, stride = -stride;
   }
   if (width == 1) {
     for (int64_t i = 0; i < n; ++i) {
@@ -205,10 +222,11 @@ NUMR_INLINE void Substitute(Matrix<const S> a, int64_t n, bool lower, bool unit_
     for (int64_t i = first; i < end; ++i) {
       S* const row = b + i * stride;
       for (int64_t k = first; k < i; ++k) {
-        const S l = a(i, k), *const solved = b + k * stride;
+        const A l = a(i, k);
+        const S* const solved = b + k * stride;
         AlongRow<S>(0, width, [&](int64_t j) NUMR_INLINE_LAMBDA { row[j] -= l * solved[j]; });
       }
-      const S diagonal = a(i, i);
+      const A diagonal = a(i, i);
       if (!unit_diagonal)
         AlongRow<S>(0, width, [&](int64_t j) NUMR_INLINE_LAMBDA { row[j] /= diagonal; });
     }
@@ -246,9 +264,8 @@ void SubstituteVector(Matrix<const T> a, int64_t n, bool lower, bool unit_diagon
         if (i < size) b[first + i] -= sum;
       });
     }
-    Substitute<T>({&a(first, first), a.row_stride, a.column_stride}, size, lower, unit_diagonal,
-                  b + first, 1);
-    if (!by_rows && begin < end) {
+    Substitute(a.From(first, first), size, lower, unit_diagonal, b + first, 1, 1);
+    if (!by_rows && begin < end) {  // never for the last block, which alone may be short
       T x[kRows];
       std::copy_n(b + first, kRows, x);
 #pragma omp simd
@@ -270,14 +287,17 @@ NUMR_INLINE void ApplyFactors(const SolveProblem& p, Matrix<const S> a, const Pi
   if (p.transposed) a = a.Transposed();
   const int64_t swaps = p.method == p.kLu ? n : p.pivot_count;
   const int triangles = p.method == p.kTriangular ? 1 : p.method == p.kPermute ? 0 : 2;
-  for (int64_t k = 0; !p.transposed && k < swaps; ++k)
-    SwapRows(b, width, 0, n, width, k, pivots[k]);
+  // Our own pivots point only downwards.
+  const auto swap = [&](int64_t k) NUMR_INLINE_LAMBDA {
+    SwapRows(b, width, p.method == p.kLu ? k + 1 : 0, n, width, k, pivots[k]);
+  };
+  for (int64_t k = 0; !p.transposed && k < swaps; ++k) swap(k);
   for (int i = 0; i < triangles; ++i) {
     const bool alone = triangles == 1;
     triangle(a, alone ? p.lower != p.transposed : i == 0,
              alone ? p.unit_diagonal : p.transposed == (i == 1));
   }
-  for (int64_t k = swaps; p.transposed && k-- > 0;) SwapRows(b, width, 0, n, width, k, pivots[k]);
+  for (int64_t k = swaps; p.transposed && k-- > 0;) swap(k);
 }
 
 // A pivot outside the matrix swaps nothing.

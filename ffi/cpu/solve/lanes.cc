@@ -75,7 +75,12 @@ void SolveGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, in
       return lanes;
     };
 
-    if (p.a) Gather(p.a.as<T>(), items_of(0), size, a);
+    if (kSize && p.a && one_run && inner.strides[0] == 1) {  // too small to be worth a call
+      Transpose(p.a.as<T>() + starts[0] * size, size, kLanes<T>, size, reinterpret_cast<T*>(a),
+                kLanes<T>);
+    } else if (p.a) {
+      Gather(p.a.as<T>(), items_of(0), size, a);
+    }
     if (p.pivots) {
       const LaneItems<T> lanes = items_of(2);
       for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -86,7 +91,7 @@ void SolveGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, in
           pivots[k][lane] = CheckedPivot(given[k], k, rows);
       }
     }
-    if (p.method == p.kLu) FactorLu(a, columns, rows, columns, pivots);
+    if (p.method == p.kLu) FactorLu(a, columns, rows, columns, pivots, kSize || p.x || p.factors);
     if (p.method == p.kCholesky) CholeskyInPlace(a, rows, p.symmetrize);
     if (p.factors) Scatter<T>(a, size, count, p.factors.as<T>() + first * size);
     for (int64_t lane = 0; p.new_pivots && lane < count; ++lane) {
@@ -95,21 +100,21 @@ void SolveGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, in
     }
     const Matrix<const V> factors{a, columns};
     ScaledProduct<T> determinant;
-    if (p.wants_determinant()) {
-      determinant = Determinant<T>(factors, pivots, rows);
-      WriteDeterminants(p, determinant, first, count);
-    }
+    if (p.wants_determinant())
+      determinant = WriteDeterminants<T>(p, factors, pivots, rows, first, count);
     if (!p.x) continue;
 
     if (p.b) {
       Gather(p.b.as<T>(), items_of(1), rows * width, b);
     } else {
       std::fill_n(b, size, V{});
-      for (int64_t i = 0; i < rows; ++i) b[i * rows + i] = Splat(T{1});
+      const V one = p.cofactors ? determinant.TakeRoot(rows) : Splat(T{1});
+      for (int64_t i = 0; i < rows; ++i) b[i * rows + i] = one;
     }
     ApplyFactors(p, factors, pivots, rows, b, width,
-                 [&](Matrix<const V> triangle, bool lower, bool unit)
-                     NUMR_INLINE_LAMBDA { Substitute(triangle, rows, lower, unit, b, width); });
+                 [&](Matrix<const V> triangle, bool lower, bool unit) NUMR_INLINE_LAMBDA {
+                   Substitute(triangle, rows, lower, unit, b, width, width);
+                 });
     V overflow{};
     for (int64_t i = 0; p.cofactors && i < size; ++i)
       overflow += b[i] * 0, b[i] = determinant.Times(b[i]);

@@ -43,14 +43,15 @@ void FactorLu(T* a, int64_t rows, int64_t columns, int32_t* pivots) {
   std::vector<int32_t> found(2 * count + 2);
   int64_t info = 0;
   Call<T>(kGetrf, &rows, &columns, a, &rows, found.data(), &info);
-  const int step = found[1] == 0 ? 2 : 1;  // no pivot is zero, but the upper half of a wide one is
+  // Pivots count from 1, so a zero is the upper half of a 64-bit integer.
+  const int step = found[1] == 0 ? 2 : 1;
   for (int64_t i = 0; i < count; ++i) pivots[i] = found[i * step] - 1;
 }
 
 template <typename T>
-bool FactorCholesky(T* a, int64_t n) {
+bool FactorCholesky(T* a, int64_t n, int64_t stride) {
   int64_t info = 0;
-  Call<T>(kPotrf, "L", &n, a, &n, &info);
+  Call<T>(kPotrf, "L", &n, a, &stride, &info);
   return info == 0;
 }
 
@@ -65,8 +66,8 @@ void SolveTriangular(const T* a, bool column_major, bool lower, bool unit_diagon
 
 template void FactorLu(float*, int64_t, int64_t, int32_t*);
 template void FactorLu(double*, int64_t, int64_t, int32_t*);
-template bool FactorCholesky(float*, int64_t);
-template bool FactorCholesky(double*, int64_t);
+template bool FactorCholesky(float*, int64_t, int64_t);
+template bool FactorCholesky(double*, int64_t, int64_t);
 template void SolveTriangular(const float*, bool, bool, bool, int64_t, float*, int64_t, int64_t);
 template void SolveTriangular(const double*, bool, bool, bool, int64_t, double*, int64_t, int64_t);
 

@@ -1,5 +1,5 @@
 // SciPy's BLAS and LAPACK, for large matrices. Python hands over the routines on first need.
-// They bring their own threads, so only one of ours may call them at a time, and never in parallel.
+// They bring their own threads, so calls take turns, and our own threads should be idle meanwhile.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ void FactorLu(T* a, int64_t rows, int64_t columns, int32_t* pivots);
 
 // Turns the upper triangle of row-major `a` into U, where a = U'U. Returns whether that exists.
 template <typename T>
-bool FactorCholesky(T* a, int64_t n);
+bool FactorCholesky(T* a, int64_t n, int64_t stride);
 
 // Overwrites row-major b with the solution for a triangle of `a`.
 template <typename T>

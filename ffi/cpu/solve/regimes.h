@@ -16,11 +16,14 @@ void SolveInLanes(const SolveProblem& problem, const Broadcast& batch, Workers w
 template <typename T>
 void SolveByMatrix(const SolveProblem& problem, const Broadcast& batch, Workers workers);
 
+inline bool Factorises(const SolveProblem& p) {
+  return p.method == p.kLu || p.method == p.kCholesky;
+}
+
 // Rough, for one matrix, in multiply-adds.
 inline int64_t SolveWork(const SolveProblem& p, int64_t right_sides) {
-  const bool factors = p.method == p.kLu || p.method == p.kCholesky;
   const int64_t size = p.method == p.kPermute ? p.rows : p.rows * p.columns;
-  return size * ((factors ? std::min(p.rows, p.columns) / 3 : 0) + right_sides + 8) + 100;
+  return size * ((Factorises(p) ? std::min(p.rows, p.columns) / 3 : 0) + right_sides + 8) + 100;
 }
 
 }  // namespace numr

@@ -13,12 +13,11 @@ bool SuitsLanes(const SolveProblem& p, const Broadcast& batch) {
   constexpr int64_t kLargest = 64;
   // Without a factorisation to speed up, transposing into lanes costs as much as solving does.
   constexpr int64_t kLargestUnfactored = 32;
-  const bool factors = p.method == p.kLu || p.method == p.kCholesky;
   const int64_t size = std::max(p.rows, p.columns);
   // Many right sides fill vectors by themselves.
   const int64_t sides = p.b ? batch.Run(1) * p.right_sides : 0;
   return 2 * batch.size() > kLanes<T> && p.rows > 0 &&
-         size <= (factors ? kLargest : kLargestUnfactored) &&
+         size <= (Factorises(p) ? kLargest : kLargestUnfactored) &&
          sides <= std::max<int64_t>(4 * kLanes<T>, size);
 }
 
