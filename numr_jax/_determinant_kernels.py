@@ -174,7 +174,7 @@ def _stock(a: jax.Array, *pivots: jax.Array, wanted: Sequence[bool]) -> Results:
     )
     mantissa, exponent = jnp.cumprod(factors)[-1:].prod(), exponents.sum()
     value = _times_power_of_two(mantissa, exponent)
-    inverse = jnp.linalg.inv(a).T if want.cofactors or want.inverse else None
+    inverse: Any = jnp.linalg.inv(a).T if want.cofactors or want.inverse else None
     cofactors = _stock_cofactors(a, value * inverse) if want.cofactors else None
     return _Parts(value, mantissa, exponent, cofactors, inverse)
 

@@ -123,6 +123,7 @@ NUMR_INLINE ScaledProduct<T> WriteDeterminants(const SolveProblem& p, Matrix<con
   if (!p.mantissa && !p.exponent && !p.cofactors) {
     // Scaling is exact, so a plain product that never leaves the range has the same bits.
     Vec<T> plain = Splat(T{1}), least = plain;
+#pragma GCC unroll 4
     for (int64_t k = 0; k < n; ++k)
       plain *= SignedDiagonal<T>(lu, pivots, k), least = Min(Abs(plain), least);
     const auto fine =

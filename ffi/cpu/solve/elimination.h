@@ -137,6 +137,7 @@ NUMR_INLINE void FactorLu(S* a, int64_t stride, int64_t rows, int64_t columns, P
   const int64_t steps = std::min(rows, columns);
   for (int64_t first = 0; first < steps; first += kPanel) {
     const int64_t end = std::min<int64_t>(first + kPanel, steps);
+#pragma GCC unroll 4  // a matrix of a fixed, tiny size then stays in registers
     for (int64_t k = first; k < end; ++k) {
       S largest = Abs(at(k, k));
       Pivot<S> candidate = RowNumber<S>(k), pivot = candidate;

@@ -75,12 +75,7 @@ void SolveGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, in
       return lanes;
     };
 
-    if (kSize && p.a && one_run && inner.strides[0] == 1) {  // too small to be worth a call
-      Transpose(p.a.as<T>() + starts[0] * size, size, kLanes<T>, size, reinterpret_cast<T*>(a),
-                kLanes<T>);
-    } else if (p.a) {
-      Gather(p.a.as<T>(), items_of(0), size, a);
-    }
+    if (p.a) Gather(p.a.as<T>(), items_of(0), size, a);
     if (p.pivots) {
       const LaneItems<T> lanes = items_of(2);
       for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -128,14 +123,34 @@ void SolveGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, in
   }
 }
 
+// For a determinant alone, everything else in SolveGroups would take longer than the arithmetic.
+template <typename T, int kSize>
+void DeterminantGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, int64_t end) {
+  constexpr int kElements = kSize * kSize;
+  for (; begin < std::min(end, batch.size() / kLanes<T>); ++begin) {
+    Vec<T> a[kElements], pivots[kSize] = {};
+    Transpose(p.a.as<T>() + begin * kLanes<T> * kElements, kElements, kLanes<T>, kElements,
+              reinterpret_cast<T*>(a), kLanes<T>);
+    FactorLu(a, kSize, kSize, kSize, pivots);
+    WriteDeterminants<T>(p, Matrix<const Vec<T>>{a, kSize}, pivots, kSize, begin * kLanes<T>, kLanes<T>);
+  }
+  if (begin < end) SolveGroups<T, kSize>(p, batch, begin, end);
+}
+
+template <typename T, int kSize>
+auto ChooseForSize(const SolveProblem& p, const Broadcast& batch) {
+  const bool alone = p.method == p.kLu && p.wants_determinant() && !p.x && batch.Run(0) == batch.size();
+  return alone ? DeterminantGroups<T, kSize> : SolveGroups<T, kSize>;
+}
+
 }  // namespace
 
 template <typename T>
 void SolveInLanes(const SolveProblem& problem, const Broadcast& batch, Workers workers) {
   const int64_t n = problem.rows == problem.columns ? problem.rows : 0;
-  const auto solve = n == 2   ? SolveGroups<T, 2>
-                     : n == 3 ? SolveGroups<T, 3>
-                     : n == 4 ? SolveGroups<T, 4>
+  const auto solve = n == 2   ? ChooseForSize<T, 2>(problem, batch)
+                     : n == 3 ? ChooseForSize<T, 3>(problem, batch)
+                     : n == 4 ? ChooseForSize<T, 4>(problem, batch)
                               : SolveGroups<T, 0>;
   const int64_t groups = CeilDiv(batch.size(), kLanes<T>);
   ParallelRanges(workers.For(groups * SolveWork(problem, problem.right_sides)), groups, 1,
