@@ -134,6 +134,7 @@ DENSE = {
 FEW_CHANNELS = {
     "depthwise": ((3, 37, 30, 45), (37, 1, 3, 3), SAME),
     "depthwise, strided": ((2, 150, 31, 40), (150, 1, 5, 5), {"stride": (2, 2), **SAME}),
+    "depthwise, halving": ((3, 9, 27, 13), (9, 1, 3, 3), {"stride": (2, 2), **SAME}),
     "depthwise, small": ((5, 40, 7, 7), (40, 1, 7, 7), {"padding": ((3, 3), (3, 3))}),
     "depthwise, dilated": ((2, 21, 27, 29), (21, 1, 3, 9), {"dilation": (2, 3), **SAME}),
     "multiplier": ((2, 18, 12, 20), (54, 1, 3, 3), {}),

@@ -35,6 +35,10 @@ using LaneOf = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
 template <typename V>
 inline constexpr int kLanesOf = sizeof(V) / sizeof(LaneOf<V>);
 
+// The lanes that comparing two vectors of floats gives.
+template <typename T>
+using IntegerOf = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+
 // Calls body(i) for i in [0, N), with i a compile-time constant, so that arrays stay in registers.
 template <int N, typename Body>
 NUMR_INLINE void Unroll(Body&& body) {

@@ -22,23 +22,28 @@ template <typename T>
 class ForwardKernel {
  public:
   ForwardKernel(const ConvProblem& problem, Lanes lanes, const PackedWeights<T>& weights,
-                const Extents& largest, bool may_skip_padding)
+                const Extents& largest, bool in_place)
       : problem_(problem),
         by_groups_(lanes == Lanes::kGroups),
+        largest_(largest),
         weights_(weights.view()),
         output_(problem.y, largest, LaneAxis(lanes), largest[LaneAxis(lanes)] >= kLanes<T>),
-        slider_(problem, lanes, largest, may_skip_padding, output_.strides(), kLanes<T>,
-                SlideForward<T>),
+        slider_(problem, lanes, largest, in_place, output_.strides(), kLanes<T>, SlideForward<T>),
         bias_(RoundUp(by_groups_ ? largest[kGroup] : 1, kLanes<T>)) {}
 
   void Run(const Box& box) {
-    slider_.Load(box);
+    const bool inside = slider_.StaysInside(box);
+    if (!inside && !copying_)
+      copying_.emplace(problem_, Lanes::kPixels, largest_, false, output_.strides(), kLanes<T>,
+                       SlideForward<T>);
+    Slider<T>& slider = inside ? slider_ : *copying_;
+    slider.Load(box);
     T* const y = output_.Start(box);
     for (int64_t filter = 0; filter < box.size[kChannel]; ++filter) {
       for (int64_t group = 0; group < (by_groups_ ? 1 : box.size[kGroup]); ++group) {
         Runs<T> runs = WeightsOf(box, box.begin[kChannel] + filter, box.begin[kGroup] + group);
         runs.y = y + filter * output_.strides()[kChannel];
-        slider_.Run(group, runs);
+        slider.Run(group, runs);
       }
     }
     output_.Finish(box);
@@ -65,9 +70,11 @@ class ForwardKernel {
 
   const ConvProblem& problem_;
   const bool by_groups_;
+  const Extents largest_;
   const View weights_;
   OutputBox<T> output_;
   Slider<T> slider_;
+  std::optional<Slider<T>> copying_;  // for the boxes at the two ends of the input
   std::vector<T> bias_;
   Scratch<T> splats_;
 };
@@ -77,7 +84,7 @@ template <typename T>
 class GradientKernel {
  public:
   GradientKernel(const ConvProblem& problem, const Extents& block, const Extents& box, Lanes lanes,
-                 std::atomic<bool>* finite)
+                 bool in_place, std::atomic<bool>* finite)
       : by_groups_(lanes == Lanes::kGroups),
         largest_(ChannelsOf({{}, block}, kFilter, {{}, box}).size),
         taps_(problem.geometry.taps()),
@@ -87,7 +94,8 @@ class GradientKernel {
                     (!by_groups_ || problem.y.strides[kGroup] == 1)
                 ? Aliasing::kUnpadded
                 : Aliasing::kNever),
-        slider_(problem, lanes, largest_, true, dy_.steps(), tap_stride_, SlideWeightGradient<T>),
+        slider_(problem, lanes, largest_, in_place, dy_.steps(), tap_stride_,
+                SlideWeightGradient<T>),
         finite_(*finite) {}
 
   int64_t size() const { return (by_groups_ ? 1 : largest_[kGroup]) * taps_ * tap_stride_; }
@@ -119,11 +127,11 @@ class GradientKernel {
 };
 
 template <typename T>
-Boxes CutForSliding(ConvProblem problem, Lanes lanes, bool may_skip_padding, Workers workers) {
+Boxes CutForSliding(ConvProblem problem, Lanes lanes, bool in_place, Workers workers) {
   ConvGeometry& g = problem.geometry;
   const bool by_groups = lanes == Lanes::kGroups;
   // Boxes that are read in place overlap for free, so they are cut as if they did not overlap.
-  if (may_skip_padding && Slider<T>::SkipsPadding(problem, lanes)) {
+  if (in_place) {
     for (SpatialAxis* axis : {&g.rows, &g.columns}) axis->taps = axis->stride, axis->dilation = 1;
   }
   const int64_t bytes = g.rows.reach() >= kWideWindowReach ? kWideWindowBoxBytes
@@ -142,17 +150,18 @@ void DepthwiseForward(const ConvProblem& problem, Lanes lanes, Workers workers) 
   const PackedWeights<T> weights(
       problem, lanes == Lanes::kGroups ? std::optional<int>(kGroup) : std::nullopt, workers);
   // An infinite weight makes a NaN of the padding, as it does in every other kernel.
-  const bool may_skip_padding = lanes == Lanes::kGroups && weights.PanelsAreFinite();
-  const Boxes boxes = CutForSliding<T>(problem, lanes, may_skip_padding, workers);
-  ForEachBox<ForwardKernel<T>>(boxes, workers, problem, lanes, weights, boxes.largest(),
-                               may_skip_padding);
+  const bool in_place =
+      Slider<T>::SuitsInPlace(problem, lanes) && weights.AreFinite(problem.geometry);
+  const Boxes boxes = CutForSliding<T>(problem, lanes, in_place, workers);
+  ForEachBox<ForwardKernel<T>>(boxes, workers, problem, lanes, weights, boxes.largest(), in_place);
 }
 
 template <typename T>
 bool DepthwiseWeightGradient(const ConvProblem& problem, Lanes lanes, Workers workers) {
   const ConvGeometry& g = problem.geometry;
+  const bool in_place = lanes == Lanes::kGroups && Slider<T>::SuitsInPlace(problem, lanes);
   // The forward pass's cut, as blocks of groups times boxes of pixels.
-  const Boxes cut = CutForSliding<T>(problem, lanes, true, workers);
+  const Boxes cut = CutForSliding<T>(problem, lanes, in_place, workers);
   Boxes blocks = cut.Along({kGroup}, g.weights());
   while (blocks.Split(kFilter)) continue;
   Boxes boxes =
@@ -160,7 +169,8 @@ bool DepthwiseWeightGradient(const ConvProblem& problem, Lanes lanes, Workers wo
   const int64_t most_pixels = kMostRunsPerSum * kRun * (lanes == Lanes::kGroups ? 1 : kLanes<T>);
   while (boxes.SplitPixels(g, most_pixels / 2, kRun * kLanes<T>)) continue;
   std::atomic<bool> finite = true;
-  SumWeightGradient<T, GradientKernel<T>>(problem, blocks, boxes, workers, lanes, &finite);
+  SumWeightGradient<T, GradientKernel<T>>(problem, blocks, boxes, workers, lanes, in_place,
+                                          &finite);
   return finite;
 }
 

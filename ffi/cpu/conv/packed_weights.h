@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "cpu/conv/output_box.h"
 
 namespace numr {
@@ -79,7 +81,18 @@ class PackedWeights {
   // Its lane axis counts vectors.
   const View& view() const { return view_; }
 
-  bool PanelsAreFinite() const { return AllFinite(view_.as<T>(), packed_); }
+  bool AreFinite(const ConvGeometry& g) const {
+    if (packed_) return AllFinite(view_.as<T>(), packed_);
+    bool finite = true;
+    ForEachTerm(g, [&](int64_t channel, int64_t row, int64_t column) {
+      for (int64_t filter = 0; filter < g.out_channels; ++filter) {
+        const T* const w = view_.At({filter, 0, channel, row, column}).template as<T>();
+        for (int64_t i = 0; i < g.groups; ++i)
+          finite &= std::isfinite(w[i * view_.strides[kGroup]]);
+      }
+    });
+    return finite;
+  }
 
   // Whether a lane axis was asked for, but the weights are read as they lie.
   bool unpacked() const { return unpacked_; }

@@ -6,19 +6,19 @@
 namespace numr {
 
 template <typename T>
-Slider<T>::Slider(const ConvProblem& problem, Lanes lanes, const Extents& largest,
-                  bool may_skip_padding, const Extents& y_strides, int64_t tap_stride, Pass pass)
+Slider<T>::Slider(const ConvProblem& problem, Lanes lanes, const Extents& largest, bool in_place,
+                  const Extents& y_strides, int64_t tap_stride, Pass pass)
     : problem_(problem),
       g_(problem.geometry),
       by_groups_(lanes == Lanes::kGroups),
-      axis_(by_groups_ || largest[kRow] < kRun / 2 ? kColumn : kRow),
+      axis_(by_groups_ || (largest[kRow] < kRun / 2 && !in_place) ? kColumn : kRow),
       y_strides_(y_strides),
       pass_(pass),
       window_(g_, problem.x, InputsOf(g_, {{}, largest}).size, !by_groups_,
-              largest[LaneAxis(lanes)] < kLanes<T> ? Aliasing::kNever
-              : by_groups_ && may_skip_padding     ? Aliasing::kEvenIfPadded
-                                                   : Aliasing::kUnpadded),
-      skips_padding_(by_groups_ && window_.aliases()),
+              in_place                               ? Aliasing::kEvenIfPadded
+              : largest[LaneAxis(lanes)] < kLanes<T> ? Aliasing::kNever
+                                                     : Aliasing::kUnpadded),
+      in_place_(in_place),
       along_vectors_(!by_groups_ && axis_ == kColumn) {
   const SpatialAxis& along = g_.along(axis_);
   // The taps of a dilated window pass over each other's inputs only at outputs as far apart.
@@ -28,15 +28,44 @@ Slider<T>::Slider(const ConvProblem& problem, Lanes lanes, const Extents& larges
   slide_.x_step = spacing_ * window_.step(axis_);
   slide_.y_step = spacing_ * y_strides[axis_];
   slide_.stride = spacing_ * along.stride;
-  slide_.length = skips_padding_ ? along.input : std::numeric_limits<int64_t>::max();
+  slide_.length = in_place_ ? along.input : std::numeric_limits<int64_t>::max();
+  if (in_place && !by_groups_)
+    slide_.spread = g_.columns.stride, slide_.row_length = g_.columns.input;
   LinkChains(tap_stride);
   slide_.chains = chains_;
 }
 
 template <typename T>
-bool Slider<T>::SkipsPadding(const ConvProblem& problem, Lanes lanes) {
-  return lanes == Lanes::kGroups &&
-         Window<T>::Aliases(problem.geometry, problem.x, false, Aliasing::kEvenIfPadded);
+bool Slider<T>::SuitsInPlace(const ConvProblem& problem, Lanes lanes) {
+  constexpr int64_t kMostColumns = 1 << 28;  // masks compare them as 32-bit integers
+  const ConvGeometry& g = problem.geometry;
+  const SpatialAxis &rows = g.rows, &columns = g.columns;
+  const bool by_groups = lanes == Lanes::kGroups;
+  if (!Window<T>::Aliases(g, problem.x, !by_groups, Aliasing::kEvenIfPadded)) return false;
+  if (by_groups) return g.groups >= kLanes<T>;
+  return !Window<T>::Aliases(g, problem.x, true, Aliasing::kUnpadded) && rows.output >= kRun / 2 &&
+         rows.taps <= kMostMaskedTaps * (rows.dilation == 1 ? rows.stride : 1) &&
+         columns.stride <= 2 &&
+         std::max({columns.input, columns.output, columns.reach(), std::abs(columns.padding)}) <
+             kMostColumns;
+}
+
+template <typename T>
+bool Slider<T>::StaysInside(const Box& box) const {
+  if (!slide_.spread) return true;
+  const SpatialAxis &rows = g_.rows, &columns = g_.columns;
+  const auto row = [&](int64_t output, int64_t tap) {
+    return std::clamp<int64_t>(output * rows.stride + tap - rows.padding, 0, rows.input - 1);
+  };
+  const auto end = [&](int axis) { return box.begin[axis] + box.size[axis]; };
+  const int64_t right =
+      std::max<int64_t>(end(kColumn), kLanes<T>) * columns.stride + columns.reach();
+  const View& x = problem_.x;
+  return x.Offset({box.begin[kImage], box.begin[kGroup], 0, row(box.begin[kRow], 0),
+                   -columns.padding}) >= 0 &&
+         x.Offset({end(kImage) - 1, end(kGroup) - 1, 0, row(end(kRow) - 1, rows.reach()),
+                   right - columns.padding}) <=
+             x.Offset({g_.images - 1, g_.groups - 1, 0, rows.input - 1, columns.input});
 }
 
 template <typename T>
@@ -50,12 +79,13 @@ template <typename T>
 void Slider<T>::Run(int64_t group, Runs<T> runs) {
   runs.width = by_groups_ ? box_.size[kGroup] : box_.size[kColumn];
   if (along_vectors_) runs.width = std::min<int64_t>(runs.width, kLanes<T>);
+  runs.column = box_.begin[kColumn] * g_.columns.stride - g_.columns.padding;
   T* const y = runs.y;
   for (int64_t image = 0; image < box_.size[kImage]; ++image) {
     runs.x = x_ + image * window_.step(kImage) + group * window_.step(kGroup);
     runs.y = y + image * y_strides_[kImage] + group * y_strides_[kGroup];
     for (int64_t row = 0; row < (axis_ == kRow ? 1 : box_.size[kRow]); ++row) {
-      if (skips_padding_) KeepChainsInside(box_.begin[kRow] + row);
+      if (in_place_ && by_groups_) KeepChainsInside(box_.begin[kRow] + row);
       RunLine(runs);
       runs.x += window_.step(kRow), runs.y += y_strides_[kRow];
     }
@@ -110,7 +140,7 @@ template <typename T>
 void Slider<T>::RunLine(const Runs<T>& line) {
   const SpatialAxis& along = g_.along(axis_);
   const int64_t size = box_.size[axis_], span = kRun * spacing_;
-  const int64_t origin = skips_padding_ ? box_.begin[axis_] * along.stride - along.padding : 0;
+  const int64_t origin = in_place_ ? box_.begin[axis_] * along.stride - along.padding : 0;
   const int64_t end = along_vectors_ ? size - kLanes<T> + 1 : size;  // of the outputs' starts
   const auto is_whole = [&](int64_t at) {
     const int64_t last = at + span - spacing_;

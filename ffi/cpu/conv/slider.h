@@ -1,8 +1,8 @@
 // Lays the runs of slide.h over a box of outputs.
 //
-// With groups in the lanes, outputs slide along the columns, and an input of the right dtype and
-// layout is read in place, its padding skipped. With pixels in the lanes, they slide along the rows
-// or, if those are few, along the vectors of a row, in the Window's padded copy.
+// With groups in the lanes, outputs slide along the columns. With pixels in the lanes, they slide
+// along the rows or, if those are few, along the vectors of a row. Where it can, the input is read
+// in place, with its padding skipped or masked; otherwise in the Window's padded copy.
 //
 // Little arithmetic is left to hide memory behind, so each box prefetches the next.
 #pragma once
@@ -17,12 +17,15 @@ class Slider {
  public:
   using Pass = void (*)(Slide&, const Runs<T>&);
 
+  // `in_place` needs SuitsInPlace, finite weights and, for each box, StaysInside.
   // `largest` bounds the boxes. The runs' y has `y_strides`, and their taps lie `tap_stride` apart.
-  Slider(const ConvProblem& problem, Lanes lanes, const Extents& largest, bool may_skip_padding,
+  Slider(const ConvProblem& problem, Lanes lanes, const Extents& largest, bool in_place,
          const Extents& y_strides, int64_t tap_stride, Pass pass);
 
-  // Whether the input will be read in place, whatever its padding.
-  static bool SkipsPadding(const ConvProblem& problem, Lanes lanes);
+  static bool SuitsInPlace(const ConvProblem& problem, Lanes lanes);
+
+  // Masked vectors reach past their rows. Whether this box's still lie within the input array.
+  bool StaysInside(const Box& box) const;
 
   void Load(const Box& box);
 
@@ -43,7 +46,7 @@ class Slider {
   const Extents y_strides_;
   const Pass pass_;
   Window<T> window_;
-  const bool skips_padding_;
+  const bool in_place_;
   const bool along_vectors_;
   int64_t spacing_ = 1;  // between the outputs of a run
   std::vector<Chain> chains_;

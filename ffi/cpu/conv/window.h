@@ -18,7 +18,7 @@ Extents ScratchStrides(const Extents& size, bool planar);
 enum class Aliasing {
   kNever,
   kUnpadded,
-  kEvenIfPadded,  // the kernel itself must stay within the input
+  kEvenIfPadded,  // or strided: the kernel itself must pick out the right elements
 };
 
 // Presents the input that a box of outputs reads, in the arithmetic's type and the wanted layout.

@@ -18,9 +18,6 @@ namespace numr {
 template <typename S>
 inline constexpr bool kIsLanes = !std::is_floating_point_v<S>;
 
-template <typename T>
-using IntegerOf = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
-
 // A row number per matrix. In lanes it is a float, so that it compares to a mask of their width.
 template <typename S>
 using Pivot = std::conditional_t<kIsLanes<S>, S, int32_t>;
@@ -178,6 +175,7 @@ NUMR_INLINE void FactorCholesky(S* a, int64_t stride, int64_t n) {
   const auto at = [=](int64_t i, int64_t j) -> S& { return a[i * stride + j]; };
   for (int64_t first = 0; first < n; first += kPanel) {
     const int64_t end = std::min<int64_t>(first + kPanel, n);
+#pragma GCC unroll 4
     for (int64_t k = first; k < end; ++k) {
       S root = at(k, k) > 0 ? at(k, k) : S{} + NAN;
       if constexpr (kIsLanes<S>) {
@@ -211,6 +209,7 @@ NUMR_INLINE void Substitute(Matrix<const A> a, int64_t n, bool lower, bool unit_
     b += (n - 1) * stride, stride = -stride;
   }
   if (width == 1) {
+#pragma GCC unroll 4
     for (int64_t i = 0; i < n; ++i) {
       S x = b[i * stride];
       for (int64_t k = 0; k < i; ++k) x -= a(i, k) * b[k * stride];

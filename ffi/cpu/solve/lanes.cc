@@ -132,14 +132,16 @@ void DeterminantGroups(const SolveProblem p, const Broadcast& batch, int64_t beg
     Transpose(p.a.as<T>() + begin * kLanes<T> * kElements, kElements, kLanes<T>, kElements,
               reinterpret_cast<T*>(a), kLanes<T>);
     FactorLu(a, kSize, kSize, kSize, pivots);
-    WriteDeterminants<T>(p, Matrix<const Vec<T>>{a, kSize}, pivots, kSize, begin * kLanes<T>, kLanes<T>);
+    WriteDeterminants<T>(p, Matrix<const Vec<T>>{a, kSize}, pivots, kSize, begin * kLanes<T>,
+                         kLanes<T>);
   }
   if (begin < end) SolveGroups<T, kSize>(p, batch, begin, end);
 }
 
 template <typename T, int kSize>
 auto ChooseForSize(const SolveProblem& p, const Broadcast& batch) {
-  const bool alone = p.method == p.kLu && p.wants_determinant() && !p.x && batch.Run(0) == batch.size();
+  const bool alone =
+      p.method == p.kLu && p.wants_determinant() && !p.x && batch.Run(0) == batch.size();
   return alone ? DeterminantGroups<T, kSize> : SolveGroups<T, kSize>;
 }
 
