@@ -175,7 +175,6 @@ NUMR_INLINE void FactorCholesky(S* a, int64_t stride, int64_t n) {
   const auto at = [=](int64_t i, int64_t j) -> S& { return a[i * stride + j]; };
   for (int64_t first = 0; first < n; first += kPanel) {
     const int64_t end = std::min<int64_t>(first + kPanel, n);
-#pragma GCC unroll 4
     for (int64_t k = first; k < end; ++k) {
       S root = at(k, k) > 0 ? at(k, k) : S{} + NAN;
       if constexpr (kIsLanes<S>) {
@@ -209,7 +208,6 @@ NUMR_INLINE void Substitute(Matrix<const A> a, int64_t n, bool lower, bool unit_
     b += (n - 1) * stride, stride = -stride;
   }
   if (width == 1) {
-#pragma GCC unroll 4
     for (int64_t i = 0; i < n; ++i) {
       S x = b[i * stride];
       for (int64_t k = 0; k < i; ++k) x -= a(i, k) * b[k * stride];

@@ -10,14 +10,15 @@ namespace {
 template <typename T>
 bool SuitsLanes(const SolveProblem& p, const Broadcast& batch) {
   // Beyond this the lanes' matrices leave the cache, while rows have grown long enough for vectors.
-  constexpr int64_t kLargest = 64;
+  // It comes sooner in a batch of a few vectors, where idle lanes and threads count too.
+  const int64_t largest = batch.size() >= 8 * kLanes<T> ? 96 : 64;
   // Without a factorisation to speed up, transposing into lanes costs as much as solving does.
   constexpr int64_t kLargestUnfactored = 32;
   const int64_t size = std::max(p.rows, p.columns);
   // Many right sides fill vectors by themselves.
   const int64_t sides = p.b ? batch.Run(1) * p.right_sides : 0;
   return 2 * batch.size() > kLanes<T> && p.rows > 0 &&
-         size <= (Factorises(p) ? kLargest : kLargestUnfactored) &&
+         size <= (Factorises(p) ? largest : kLargestUnfactored) &&
          sides <= std::max<int64_t>(4 * kLanes<T>, size);
 }
 
