@@ -45,11 +45,14 @@ set(KERNEL_SOURCES
   ffi/cpu/conv/copy.cc
   ffi/cpu/conv/dense.cc
   ffi/cpu/conv/depthwise.cc
+  ffi/cpu/conv/dot_products.cc
   ffi/cpu/conv/plan.cc
-  ffi/cpu/conv/products.cc
+  ffi/cpu/conv/slide.cc
+  ffi/cpu/conv/slider.cc
   ffi/cpu/conv/weight_gradient.cc
   ffi/cpu/conv/window.cc
   ffi/cpu/conv/winograd.cc
+  ffi/cpu/products.cc
   ffi/cpu/search/bincount.cc
   ffi/cpu/search/count_nonzero.cc
   ffi/cpu/search/nonzero.cc
@@ -58,6 +61,7 @@ set(KERNEL_SOURCES
   ffi/cpu/search/unique.cc
   ffi/cpu/search/unravel.cc
   ffi/cpu/search/where.cc
+  ffi/cpu/solve/blocked.cc
   ffi/cpu/solve/by_matrix.cc
   ffi/cpu/solve/lanes.cc
   ffi/cpu/solve/solve.cc

@@ -4,8 +4,8 @@
 
 #include "cpu/conv/conv.h"
 #include "cpu/conv/plan.h"
-#include "cpu/conv/products.h"
 #include "cpu/memory.h"
+#include "cpu/products.h"
 
 namespace numr {
 
@@ -18,7 +18,7 @@ Extents ScratchStrides(const Extents& size, bool planar);
 enum class Aliasing {
   kNever,
   kUnpadded,
-  kEvenIfPadded,  // the kernel itself must stay within the input
+  kEvenIfPadded,  // or strided: the kernel itself must pick out the right elements
 };
 
 // Presents the input that a box of outputs reads, in the arithmetic's type and the wanted layout.
@@ -35,6 +35,9 @@ class Window {
 
   // The bytes that a copy takes, to within padding.
   static int64_t Bytes(const ConvGeometry& geometry, const Extents& size);
+
+  static bool Aliases(const ConvGeometry& geometry, const View& input, bool planar,
+                      Aliasing aliasing);
 
   bool aliases() const { return aliases_; }
   // The distance between neighbouring outputs' elements along an axis, or between channels.

@@ -86,7 +86,7 @@ void SolveGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, in
           pivots[k][lane] = CheckedPivot(given[k], k, rows);
       }
     }
-    if (p.method == p.kLu) FactorLu(a, columns, rows, columns, pivots);
+    if (p.method == p.kLu) FactorLu(a, columns, rows, columns, pivots, kSize || p.x || p.factors);
     if (p.method == p.kCholesky) CholeskyInPlace(a, rows, p.symmetrize);
     if (p.factors) Scatter<T>(a, size, count, p.factors.as<T>() + first * size);
     for (int64_t lane = 0; p.new_pivots && lane < count; ++lane) {
@@ -95,21 +95,21 @@ void SolveGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, in
     }
     const Matrix<const V> factors{a, columns};
     ScaledProduct<T> determinant;
-    if (p.wants_determinant()) {
-      determinant = Determinant<T>(factors, pivots, rows);
-      WriteDeterminants(p, determinant, first, count);
-    }
+    if (p.wants_determinant())
+      determinant = WriteDeterminants<T>(p, factors, pivots, rows, first, count);
     if (!p.x) continue;
 
     if (p.b) {
       Gather(p.b.as<T>(), items_of(1), rows * width, b);
     } else {
       std::fill_n(b, size, V{});
-      for (int64_t i = 0; i < rows; ++i) b[i * rows + i] = Splat(T{1});
+      const V one = p.cofactors ? determinant.TakeRoot(rows) : Splat(T{1});
+      for (int64_t i = 0; i < rows; ++i) b[i * rows + i] = one;
     }
     ApplyFactors(p, factors, pivots, rows, b, width,
-                 [&](Matrix<const V> triangle, bool lower, bool unit)
-                     NUMR_INLINE_LAMBDA { Substitute(triangle, rows, lower, unit, b, width); });
+                 [&](Matrix<const V> triangle, bool lower, bool unit) NUMR_INLINE_LAMBDA {
+                   Substitute(triangle, rows, lower, unit, b, width, width);
+                 });
     V overflow{};
     for (int64_t i = 0; p.cofactors && i < size; ++i)
       overflow += b[i] * 0, b[i] = determinant.Times(b[i]);
@@ -123,14 +123,36 @@ void SolveGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, in
   }
 }
 
+// For a determinant alone, everything else in SolveGroups would take longer than the arithmetic.
+template <typename T, int kSize>
+void DeterminantGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, int64_t end) {
+  constexpr int kElements = kSize * kSize;
+  for (; begin < std::min(end, batch.size() / kLanes<T>); ++begin) {
+    Vec<T> a[kElements], pivots[kSize] = {};
+    Transpose(p.a.as<T>() + begin * kLanes<T> * kElements, kElements, kLanes<T>, kElements,
+              reinterpret_cast<T*>(a), kLanes<T>);
+    FactorLu(a, kSize, kSize, kSize, pivots);
+    WriteDeterminants<T>(p, Matrix<const Vec<T>>{a, kSize}, pivots, kSize, begin * kLanes<T>,
+                         kLanes<T>);
+  }
+  if (begin < end) SolveGroups<T, kSize>(p, batch, begin, end);
+}
+
+template <typename T, int kSize>
+auto ChooseForSize(const SolveProblem& p, const Broadcast& batch) {
+  const bool alone =
+      p.method == p.kLu && p.wants_determinant() && !p.x && batch.Run(0) == batch.size();
+  return alone ? DeterminantGroups<T, kSize> : SolveGroups<T, kSize>;
+}
+
 }  // namespace
 
 template <typename T>
 void SolveInLanes(const SolveProblem& problem, const Broadcast& batch, Workers workers) {
   const int64_t n = problem.rows == problem.columns ? problem.rows : 0;
-  const auto solve = n == 2   ? SolveGroups<T, 2>
-                     : n == 3 ? SolveGroups<T, 3>
-                     : n == 4 ? SolveGroups<T, 4>
+  const auto solve = n == 2   ? ChooseForSize<T, 2>(problem, batch)
+                     : n == 3 ? ChooseForSize<T, 3>(problem, batch)
+                     : n == 4 ? ChooseForSize<T, 4>(problem, batch)
                               : SolveGroups<T, 0>;
   const int64_t groups = CeilDiv(batch.size(), kLanes<T>);
   ParallelRanges(workers.For(groups * SolveWork(problem, problem.right_sides)), groups, 1,
