@@ -1,6 +1,6 @@
 """The kernel for determinants and cofactors, whose derivatives hold at singular matrices too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import combinations, permutations
 from typing import Any, NamedTuple
@@ -108,17 +108,24 @@ def _lift(a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     regular = jnp.abs(_compute(a, inverse=True).inverse).max((-2, -1)) < eps ** (-1 / 3)
     needed = (~regular & jnp.isfinite(a).all((-2, -1)))[..., None, None]
 
-    def decompose(state: Any) -> Any:
+    def decompose() -> Any:
         u, s, vt = jnp.linalg.svd(jnp.where(needed, a, 0))
         last = constant_like(jnp.arange(a.shape[-1]) >= a.shape[-1] - _EXPANDED, s) > 0
         lifts = jnp.where(last, 1, jnp.maximum(8 * eps * jnp.maximum(s[..., :1], 1) - s, 0))
         u = jnp.where(needed, u, 0) * lifts[..., None, :]
-        return state[0] & False, (matmul(u, vt), u[..., -_EXPANDED:], vt.mT[..., -_EXPANDED:])
+        return matmul(u, vt), u[..., -_EXPANDED:], vt.mT[..., -_EXPANDED:]
 
-    # Unlike a conditional, a loop that runs once or never is skipped under vmap too.
     zeros = jnp.zeros_like(a)
-    nothing = zeros, zeros[..., :_EXPANDED], zeros[..., :_EXPANDED]
-    return lax.while_loop(lambda state: state[0], decompose, (needed.any(), nothing))[1]
+    return _only_if(
+        needed.any(), decompose, (zeros, zeros[..., :_EXPANDED], zeros[..., :_EXPANDED])
+    )
+
+
+def _only_if(needed: jax.Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+    """Unlike a conditional, a loop that runs once or never is skipped under vmap too."""
+    return lax.while_loop(
+        lambda state: state[0], lambda state: (state[0] & False, compute()), (needed, otherwise)
+    )[1]
 
 
 def _cofactors(a: jax.Array) -> jax.Array:
@@ -185,7 +192,7 @@ def _stock_cofactors(a: jax.Array, regular: jax.Array) -> jax.Array:
         u, s, vt = jnp.linalg.svd(a)
         return jnp.sign(jnp.linalg.det(matmul(u, vt))) * matmul(u * _other_products(s)[None], vt)
 
-    return lax.cond(jnp.isfinite(regular).all(), lambda: regular, singular)
+    return _only_if(~jnp.isfinite(regular).all(), singular, regular)
 
 
 _kernel: Kernel = Kernel(

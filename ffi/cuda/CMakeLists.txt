@@ -53,6 +53,7 @@ add_python_module(cuda
   search/unique.cu
   search/unravel.cu
   search/where.cu
+  solve/singles.cu
   solve/solve.cu
   solve/substitution.cu
   solve/teams.cu

@@ -9,13 +9,12 @@
 
 #include <algorithm>
 #include <stdexcept>
-#include <string>
 #include <type_traits>
 
 #include "common/dtype.h"
 #include "common/shapes.h"
 #include "common/workers.h"
-#define TUNE(i, d) (getenv("T" #i) ? atol(getenv("T" #i)) : (d))
+
 namespace numr {
 
 inline constexpr int kWarp = 32;

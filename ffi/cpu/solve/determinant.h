@@ -3,6 +3,7 @@
 #include <limits>
 #include <vector>
 
+#include "common/cofactors.h"
 #include "cpu/simd_intrinsics.h"
 #include "cpu/solve/elimination.h"
 
@@ -64,49 +65,13 @@ NUMR_INLINE Vec<T> SignedDiagonal(Matrix<const S> lu, const Pivot<S>* pivots, in
   return (pivots[k] == RowNumber<S>(k) ? lu(k, k) : -lu(k, k)) - Vec<T>{};
 }
 
-// The cofactors of a matrix without an inverse, from its LU factors. With d the diagonal of U,
-//
-//   adj(U)[i][j] = d[0..i) y[i] d(j..n)
-//   y[j] = 1
-//   y[i] = -sum over i < m <= j of u[i][m] d(i..m) y[m]
-//
-// where a range stands for its product. Nothing is divided, so zeros may lie anywhere in d. Long
-// double holds the products, where it has a wider exponent. Then adj(A) = det(P) adj(U) inv(L) P.
+// Long double holds the products, where it has a wider exponent.
 template <typename T, typename Element, typename PivotOf>
 void SingularCofactors(Element lu, PivotOf pivot_of, int64_t n, T* cofactors) {
-  std::vector<long double> y(n), before(n + 1, 1);
-  for (int64_t k = 0; k < n; ++k) before[0] *= pivot_of(k) == k ? 1 : -1;
-  for (int64_t k = 0; k < n; ++k) before[k + 1] = before[k] * lu(k, k);
-  // Writes adj(U)' / scale, and returns the size of its largest element.
-  const auto adjugate = [&](long double scale) {
-    std::fill_n(cofactors, n * n, T{});
-    long double after = 1 / scale, largest = 0;
-    for (int64_t j = n - 1; j >= 0 && after != 0; after *= lu(j, j), --j) {
-      for (int64_t i = j; i >= 0; --i) {
-        long double sum = 0;
-        for (int64_t m = j; m > i; --m) sum = sum * lu(m, m) + lu(i, m) * y[m];
-        y[i] = i == j ? 1 : -sum;
-        cofactors[j * n + i] = before[i] * y[i] * after;
-        largest = std::max(largest, std::abs(before[i] * y[i] * after));
-      }
-    }
-    return largest;
-  };
-  // An overflow must wait until the end, or inv(L) would turn it into NaNs.
-  constexpr T kRoomy = std::numeric_limits<T>::max() / (1 << 20);
-  const long double excess = adjugate(1) / kRoomy;
-  const long double scale = excess > 1 ? std::exp2(std::ceil(std::log2(excess))) : 1;
-  if (scale > 1) adjugate(scale);
-  for (int64_t k = n - 1; k > 0; --k) {
-    T* const row = cofactors + k * n;
-    if (std::all_of(row, row + n, [](T x) { return x == 0; })) continue;
-    for (int64_t i = 0; i < k; ++i) {
-      const T l = lu(k, i);
-      for (int64_t j = 0; j < n; ++j) cofactors[i * n + j] -= l * row[j];
-    }
-  }
-  for (int64_t i = 0; scale > 1 && i < n * n; ++i) cofactors[i] *= scale;
-  for (int64_t k = n; k-- > 0;) SwapRows<T>(cofactors, n, 0, n, n, k, pivot_of(k));
+  std::vector<long double> scratch(n);
+  SingularCofactors(
+      lu, pivot_of, n, [=](int64_t i, int64_t j) -> T& { return cofactors[i * n + j]; },
+      scratch.data());
 }
 
 // Writes what the problem wants of the first `count` lanes' determinants, as items from `first` on.

@@ -9,7 +9,7 @@ __global__ void __launch_bounds__(kBlock, T::kLeastResident)
     Forward(const __grid_constant__ Sweep s, const __grid_constant__ ForwardArrays<T> arrays,
             typename T::Format format, int threads) {
   using Real = T::Real;
-  using Stack = T::Stack;
+  using Held = T::Held;
   if (GridThread() >= threads) return;
   const auto [strip, member] = s.slice.Divide(GridThread());
   const Sweep::Place place = s.PlaceOf<T>(strip);
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kBlock, T::kLeastResident)
     const auto* const comb_x = x + int64_t{first} * s.x.along;
     const auto* const comb_w = w + comb.first_tap * s.w.along;
     VisitTaps<T>(comb.taps, [&]<int kTaps>() {
-      Stack inputs[kStrip + kTaps - 1] = {};
+      Held inputs[kStrip + kTaps - 1] = {};
 #pragma unroll 1
       for (int tap = 0; tap < s.across.taps; ++tap) {
         int line;
@@ -51,13 +51,13 @@ __global__ void __launch_bounds__(kBlock, T::kLeastResident)
         for (int channel = 0; channel < (T::kGroups > 1 ? 1 : s.in_channels); ++channel) {
           LoadStrip<T>(inputs, comb_x + (line * s.x.across + channel * s.x.channel),
                        s.input_step.value() * s.x.along, mask);
-          Stack weights[T::kFilters][kTaps];
+          Held weights[T::kFilters][kTaps];
 #pragma unroll
           for (int f = 0; f < T::kFilters; ++f) {
-            LoadSpaced(weights[f],
-                       comb_w + (tap * s.w.across + channel * s.w.channel +
-                                 min(f, filters - 1) * s.w.filter),
-                       s.tap_step.value() * s.w.along, comb.present);
+            LoadSpaced<T>(weights[f],
+                          comb_w + (tap * s.w.across + channel * s.w.channel +
+                                    min(f, filters - 1) * s.w.filter),
+                          s.tap_step.value() * s.w.along, comb.present);
           }
           Real values[kStrip + kTaps - 1][T::kGroups];
 #pragma unroll

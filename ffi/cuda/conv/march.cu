@@ -11,11 +11,13 @@ namespace {
 
 constexpr int kBand = 4;  // columns
 constexpr int kThreads = 128;
+constexpr int64_t kLeastPlanarWidth = 24;  // on narrower planes, a warp loads from too many lines
 
 struct March {
   Divisor<int32_t> bands, legs;  // in an image
   int leg;                       // output rows
   int threads;
+  bool packs_output;  // whether a band of a row can be stored at once
 };
 
 template <typename T, int kTaps>
@@ -23,7 +25,6 @@ __global__ void __launch_bounds__(kThreads, kTaps * kTaps * T::kGroups > 25 ? 4 
     MarchDown(const __grid_constant__ Sweep s, const __grid_constant__ ForwardArrays<T> arrays,
               typename T::Format format, March march) {
   using Real = T::Real;
-  using Stack = T::Stack;
   constexpr int kLoaded = kBand + kTaps - 1, kGroups = T::kGroups;
   if (GridThread() >= march.threads) return;
   const auto [of_slice, member] = s.slice.Divide(GridThread());
@@ -41,12 +42,14 @@ __global__ void __launch_bounds__(kThreads, kTaps * kTaps * T::kGroups > 25 ? 4 
   const auto* x = arrays.x + items.of[0] * s.x.image + group * s.x.group +
                   int64_t{top} * s.x.across + int64_t{left} * s.x.along;
 
-  Stack next[kLoaded];  // loaded one row ahead
+  typename T::Held next[kLoaded] = {};  // loaded one row ahead
   const auto load = [&](int step) {
+    if (uint32_t(top + step) < uint32_t(s.across.input) && step < rows + kTaps - 1) {
+      LoadSpaced<T>(next, x, s.x.along, mask);
+    } else {
 #pragma unroll
-    for (Stack& stack : next) stack = {};
-    const bool exists = uint32_t(top + step) < uint32_t(s.across.input) && step < rows + kTaps - 1;
-    LoadSpaced(next, x, s.x.along, exists ? mask : 0);
+      for (auto& stack : next) stack = {};
+    }
     x += s.x.across;
   };
   load(0);
@@ -54,9 +57,9 @@ __global__ void __launch_bounds__(kThreads, kTaps * kTaps * T::kGroups > 25 ? 4 
   Real weights[kTaps][kTaps][kGroups], biases[kGroups], sums[kTaps][kBand][kGroups] = {};
 #pragma unroll
   for (int i = 0; i < kTaps; ++i) {
-    Stack stacks[kTaps];
-    LoadSpaced(stacks, arrays.w + items.of[1] * s.w.image + (group * s.w.group + i * s.w.across),
-               s.w.along, ~0u);
+    typename T::Held stacks[kTaps];
+    LoadSpaced<T>(stacks, arrays.w + items.of[1] * s.w.image + (group * s.w.group + i * s.w.across),
+                  s.w.along, ~0u);
 #pragma unroll
     for (int j = 0; j < kTaps * kGroups; ++j)
       weights[i][j / kGroups][j % kGroups] = T::Value(format, stacks[j / kGroups], j % kGroups);
@@ -86,12 +89,19 @@ __global__ void __launch_bounds__(kThreads, kTaps * kTaps * T::kGroups > 25 ? 4 
       }
     }
     if (step < kTaps - 1) continue;
-    auto* to = y;
+    Pack<Pack<typename T::Stored, kGroups>, kBand> done;
 #pragma unroll
-    for (int r = 0; r < kBand; ++r, to += s.y.along) {
-      Pack<typename T::Stored, kGroups> stack;
-      for (int g = 0; g < kGroups; ++g) stack.at[g] = format.Encode(sums[kTaps - 1][r][g]);
-      if (column + r < s.along.output) *reinterpret_cast<decltype(stack)*>(to) = stack;
+    for (int k = 0; k < kBand * kGroups; ++k)
+      done.at[k / kGroups].at[k % kGroups] =
+          format.Encode(sums[kTaps - 1][k / kGroups][k % kGroups]);
+    if (kGroups == 1 && march.packs_output) {
+      *reinterpret_cast<decltype(done)*>(y) = done;
+    } else {
+      auto* to = y;
+#pragma unroll
+      for (int r = 0; r < kBand; ++r, to += s.y.along) {
+        if (column + r < s.along.output) *reinterpret_cast<decltype(+done.at)>(to) = done.at[r];
+      }
     }
     y += s.y.across;
   }
@@ -105,12 +115,14 @@ void MarchAs(const ConvProblem& p, const Broadcast& batch, typename T::Format fo
                 columns = batch.size() * bands * s.slices.value() * s.slice.value();
   // A leg repeats kTaps - 1 rows of the one before, so legs are only as many as keep the GPU evenly
   // busy.
-  const int64_t wanted = std::clamp<int64_t>(CeilDiv(TUNE(3, 4) * kResidentThreads / 4, columns), 1,
+  const int64_t wanted = std::clamp<int64_t>(CeilDiv(kResidentThreads, columns), 1,
                                              CeilDiv(s.across.output, 4 * (kTaps - 1)));
   const Spans legs(1, s.across.output, wanted, 1);
   const int threads = CheckedThreads(columns * legs.count);
   workers.Launch(MarchDown<T, kTaps>, {CeilDiv(threads, kThreads), kThreads}, s, {p, s, batch},
-                 format, {bands, legs.count, int(legs.size), threads});
+                 format,
+                 {bands, legs.count, int(legs.size), threads,
+                  s.y.along == 1 && s.along.output % kBand == 0 && IsPackAligned(p.y.data)});
 }
 
 }  // namespace
@@ -121,7 +133,7 @@ bool ForwardByMarching(const ConvProblem& p, const Broadcast& batch, const Worke
   if (g.in_channels * g.out_channels > 1 || !IsPlain(g.rows) || !IsPlain(g.columns) ||
       g.columns.taps != taps || (taps != 3 && taps != 5 && taps != 7) ||
       (bytes != 2 && bytes != 4) || p.y.dtype != p.x.dtype ||
-      !(TUNE(4, 1) >> !ChannelsAreAdjacent(p) & 1)) {
+      (!ChannelsAreAdjacent(p) && g.columns.output < kLeastPlanarWidth)) {
     return false;
   }
   VisitFormat(p.x.dtype, [&]<typename Format>(Format format) {

@@ -10,7 +10,8 @@ namespace {
 constexpr int64_t kLimit = int64_t{1} << 31;
 
 SweptAxis Swept(const SpatialAxis& a) {
-  const int64_t origin_inputs = CeilDiv(std::max<int64_t>(a.padding, 0), a.input_dilation) + kRowPack;
+  const int64_t origin_inputs =
+      CeilDiv(std::max<int64_t>(a.padding, 0), a.input_dilation) + kRowPack;
   return {int32_t(a.input),       int32_t(a.output),
           int32_t(a.taps),        int32_t(a.stride),
           int32_t(a.dilation),    int32_t(origin_inputs * a.input_dilation - a.padding),
@@ -52,7 +53,9 @@ bool CanPackRows(const ConvProblem& p) {
   const auto packs = [](const View& view, int64_t length) {
     return view.strides[kColumn] == 1 && length % kRowPack == 0 && IsPackAligned(view.data);
   };
-  return TUNE(5, 1) && IsPlain(columns) && packs(p.x, columns.input) && packs(p.y, columns.output);
+  // Strips down the rows are faster, where there are enough of those.
+  return ChooseAxis(p) == kColumn && IsPlain(columns) && packs(p.x, columns.input) &&
+         packs(p.y, columns.output);
 }
 
 int CheckedThreads(int64_t threads) {
@@ -64,7 +67,7 @@ void CheckSuitability(const ConvProblem& p) {
   const ConvGeometry& g = p.geometry;
   // The one boundary with cuDNN, in products per tap of a group. Its tensor cores take over sooner
   // where channels are adjacent, which is their own layout.
-  const int64_t most_products = TUNE(0, ChannelsAreAdjacent(p) ? 8 : 64);
+  const int64_t most_products = ChannelsAreAdjacent(p) ? 8 : 64;
   if (g.in_channels * g.out_channels > most_products)
     throw Declined{"cuDNN is faster with this many channels per group"};
   if (Volume(g.input()) * Volume(g.weights()) == 0) throw Declined{"it has no terms"};

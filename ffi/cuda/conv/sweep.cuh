@@ -8,8 +8,8 @@
 //
 // Neighbouring threads take what is adjacent in memory: channels, or else columns, with strips
 // running down the rows. In a single row they take neighbouring outputs, with each strip spread
-// over a warp. Where rows are aligned and have no stride or dilation, strips instead run along
-// them, and are *packed*: they move four elements at a time, and combs start where a pack does, on
+// over a warp. If that row is aligned and has no stride or dilation, strips are instead runs of
+// it, and *packed*: they move four elements at a time, and combs start where a pack does, on
 // absent taps.
 #pragma once
 
@@ -32,10 +32,12 @@ struct Tile {
   using Format = FormatType;
   using Stored = Format::Stored;
   using Real = Format::Real;
-  // One element of each group. As two halves, it would take two registers and instructions to
-  // split.
-  using Stack = std::conditional_t<kGroupCount * sizeof(Stored) == 4 && kGroupCount == 2, uint32_t,
+  // One element of each group, in memory and in registers. Narrow ones are held as a whole word,
+  // or the compiler spends instructions on packing and splitting them.
+  static constexpr bool kNarrow = sizeof(Stored) < sizeof(uint32_t);
+  using Stack = std::conditional_t<kNarrow, std::conditional_t<kGroupCount == 1, Stored, uint32_t>,
                                    Pack<Stored, kGroupCount>>;
+  using Held = std::conditional_t<kNarrow, uint32_t, Stack>;
   static constexpr int kGroups = kGroupCount, kFilters = kFilterCount, kWidth = kGroups * kFilters;
   static constexpr bool kPacked = kIsPacked;
   static constexpr int kMostTaps =
@@ -45,8 +47,8 @@ struct Tile {
                                         : kWidth * sizeof(Real) <= 8 ? 3
                                                                      : 2;
 
-  NUMR_DEVICE static Real Value(Format format, Stack stack, int group) {
-    if constexpr (std::is_integral_v<Stack>) {
+  NUMR_DEVICE static Real Value(Format format, Held stack, int group) {
+    if constexpr (kNarrow) {
       return format.Decode(stack >> group * kBitsOf<Stored>);
     } else {
       return format.Decode(stack.at[group]);
@@ -156,17 +158,18 @@ NUMR_DEVICE void VisitTaps(int taps, Visitor visit) {
 }
 
 // Loads those of the evenly spaced stacks that `mask` has a bit for. The others stay as they are.
-template <typename Stack, int kCount, typename Stored>
-NUMR_DEVICE void LoadSpaced(Stack (&stacks)[kCount], const Stored* first, int step, uint32_t mask) {
+template <typename T, int kCount>
+NUMR_DEVICE void LoadSpaced(typename T::Held (&stacks)[kCount], const typename T::Stored* first,
+                            int step, uint32_t mask) {
 #pragma unroll
   for (int n = 0; n < kCount; ++n, first += step) {
-    if (mask >> n & 1) stacks[n] = *reinterpret_cast<const Stack*>(first);
+    if (mask >> n & 1) stacks[n] = *reinterpret_cast<const T::Stack*>(first);
   }
 }
 
 // The same for the elements of an image.
 template <typename T, int kCount>
-NUMR_DEVICE void LoadStrip(typename T::Stack (&stacks)[kCount], const typename T::Stored* first,
+NUMR_DEVICE void LoadStrip(typename T::Held (&stacks)[kCount], const typename T::Stored* first,
                            int step, uint32_t mask) {
   if constexpr (T::kPacked) {
 #pragma unroll
@@ -176,7 +179,7 @@ NUMR_DEVICE void LoadStrip(typename T::Stack (&stacks)[kCount], const typename T
       for (int j = 0; j < kRowPack && n + j < kCount; ++j) stacks[n + j] = pack.at[j];
     }
   } else {
-    LoadSpaced(stacks, first, step, mask);
+    LoadSpaced<T>(stacks, first, step, mask);
   }
 }
 

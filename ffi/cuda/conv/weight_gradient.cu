@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kBlock, T::kLeastResident)
     SumShares(const __grid_constant__ Sweep s, const __grid_constant__ Work<T> work,
               typename T::Format format, int teams) {
   using Real = T::Real;
-  using Stack = T::Stack;
+  using Held = T::Held;
   if (GridThread() >> work.team_bits >= teams) return;
   const int team = 1 << work.team_bits, turn = threadIdx.x & (team - 1);
   const auto [of_slice, member] = s.slice.Divide(GridThread() >> work.team_bits);
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kBlock, T::kLeastResident)
         continue;
       const int outputs =
           min(s.output_step.Divide(s.along.output - 1 - place.along).quotient + 1, kStrip);
-      Stack inputs[kStrip + kTaps - 1] = {}, changes[T::kFilters][kStrip] = {};
+      Held inputs[kStrip + kTaps - 1] = {}, changes[T::kFilters][kStrip] = {};
       LoadStrip<T>(inputs,
                    x + place.rest * s.x.image + int64_t{first} * s.x.along + line * s.x.across,
                    s.input_step.value() * s.x.along,
@@ -143,15 +143,15 @@ void GradientAs(const ConvProblem& p, const Broadcast& batch, typename T::Format
   const int64_t affordable = (Volume(g.input()) + Volume(g.output())) * p.x.dtype.bytes /
                              (weights * sizeof(typename T::Real));
   const int64_t wanted =
-      std::clamp(CeilDiv(TUNE(1, 1) * kResidentThreads, threads_per_share),
-                 CeilDiv(strips, kMostStrips * team), CeilDiv(strips, kLeastStrips * team));
+      std::clamp(CeilDiv(kResidentThreads, threads_per_share), CeilDiv(strips, kMostStrips * team),
+                 CeilDiv(strips, kLeastStrips * team));
   const Spans shares(1, strips, std::min(wanted, affordable), team);
   const int teams = CheckedThreads(teams_per_share * shares.count);
 
   // As much as any tile could need: which one runs depends on addresses, and the plan must not.
   const int64_t most_shares = std::max<int64_t>(
       std::min(affordable,
-               std::max(CeilDiv(TUNE(1, 1) * kResidentThreads, threads_per_share),
+               std::max(CeilDiv(kResidentThreads, threads_per_share),
                         CeilDiv(g.images * g.rows.output * g.columns.output, kMostStrips * team))),
       1);
   auto* const sums = workers.Take<typename T::Real>(batch.size() * most_shares * weights);

@@ -185,10 +185,7 @@ class Team {
 
   // The first candidate's position that has the greatest magnitude in column k.
   NUMR_DEVICE int Pivot(int k, bool is_candidate) {
-    // The bits of magnitudes order as they do, and all members agree on NaNs.
-    const WideKey<T> size =
-        is_candidate ? std::bit_cast<WideKey<T>>(row[k]) & std::numeric_limits<WideKey<T>>::max()
-                     : -1;
+    const WideKey<T> size = is_candidate ? Magnitude(row[k]) : -1;
     const WideKey<T> largest = Greatest(size);
     const int first = -Greatest(size == largest ? -position : -kSize);
     if constexpr (kSize > kWarp) {

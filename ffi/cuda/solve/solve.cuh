@@ -18,6 +18,16 @@ NUMR_DEVICE int RowBeforeSwaps(const int32_t* pivots, int swaps, int rows, int r
   return row;
 }
 
+// The bits of magnitudes order as they do, and put NaNs first as pivots.
+template <typename T>
+NUMR_DEVICE WideKey<T> Magnitude(T x) {
+  return std::bit_cast<WideKey<T>>(x) & std::numeric_limits<WideKey<T>>::max();
+}
+
+// Returns false unless the problem is a large batch of tiny matrices that share nothing.
+template <typename T>
+bool SolveSingly(const SolveProblem& problem, const Broadcast& batch, const Workers& workers);
+
 // Any stages but kPermute, for matrices that fit in registers.
 inline constexpr int kLargestInRegisters = 64;
 template <typename T>
