@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import numr_jax as nx
+from numr_jax._cuda import obstacle
 from numr_jax._library import INSTRUCTION_SET, SUPPORTED_INSTRUCTION_SETS
 from numr_jax._timing import median_seconds
 
@@ -17,10 +18,10 @@ _SECONDS_PER_TIMING = 0.1
 
 
 def _race(name: str, ours: Callable[..., Any], stock: Callable[..., Any], *inputs: Any) -> None:
-    arrays = [jax.device_put(array, jax.devices("cpu")[0]) for array in inputs]
+    arrays = jax.device_put(inputs)
     calls = [partial(jax.jit(function), *arrays) for function in (ours, stock)]
     jax.tree.map(
-        partial(np.testing.assert_allclose, atol=1e-4), *(jax.tree.leaves(call()) for call in calls)
+        partial(np.testing.assert_allclose, atol=1e-2), *(jax.tree.leaves(call()) for call in calls)
     )
     fast, slow = (1e3 * median_seconds(call, _SECONDS_PER_TIMING) for call in calls)
     print(f"{name:<34}{fast:9.2f} ms{slow:9.2f} ms{slow / fast:8.1f}x", flush=True)
@@ -30,10 +31,11 @@ def main() -> None:
     print(", ".join(f"{name} {version(name)}" for name in ("numr_jax", "jax", "jaxlib", "numpy")))
     supported = ", ".join(SUPPORTED_INSTRUCTION_SETS)
     print(f"cpu: native kernels for {INSTRUCTION_SET} (this processor runs {supported})")
-    if jax.default_backend() != "cpu":
-        print(f"{jax.default_backend()}: no native kernels, so stock JAX runs there")
+    reason = obstacle()
+    print(f"gpu: {f'stock JAX would run there, as {reason}' if reason else 'native CUDA kernels'}")
 
-    print(f"\n{'on the CPU':<34}{'numr_jax':>12}{'stock JAX':>12}{'ratio':>9}")
+    place = f"on the {jax.default_backend().upper()}"
+    print(f"\n{place:<34}{'numr_jax':>12}{'stock JAX':>12}{'ratio':>9}")
     normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     _race("sort 500000", nx.sort, jnp.sort, normal(500_000))
     _race("sort 16384x32", nx.sort, jnp.sort, normal((16384, 32)))

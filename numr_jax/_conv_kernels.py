@@ -128,9 +128,9 @@ def _stock(
         arrays[key] = lax.collapse(arrays[key], 0, contracted) if contracted else arrays[key][None]
     conv: Any = partial(lax.conv_general_dilated, precision=precision, **geometry.stock_arguments())
     if name == "y":
-        wide = _arithmetic_dtype(dtype) if bias else work
-        y = conv(arrays["x"], arrays["w"], preferred_element_type=wide)[0]
-        return [(y + _per_channel(bias[0], geometry) if bias else y).astype(dtype)]
+        # A result wider than its operands would keep cuDNN from its half-precision kernels.
+        y = conv(arrays["x"], arrays["w"])[0]
+        return [(y + _per_channel(bias[0].astype(work), geometry) if bias else y).astype(dtype)]
     shape = (1, *geometry.x_shape) if name == "x" else geometry.w_shape
     unknown = jnp.zeros_like(arrays["y"], shape=shape)
     linear = (lambda x: conv(x, arrays["w"])) if name == "x" else partial(conv, arrays["x"])

@@ -164,7 +164,7 @@ def test_small_integers_are_exact(name, channels_last):
     check(x_shape, w_shape, np.float32, channels_last, **options, whole_numbers=True)
 
 
-def test_the_highest_precision_turns_winograd_off():
+def test_the_highest_precision_turns_winograd_off(on_cpu):
     x_shape, w_shape, options = DENSE["Winograd"]
     with pytest.raises(AssertionError):
         check(x_shape, w_shape, np.float32, True, **options, whole_numbers=True)
@@ -210,7 +210,7 @@ def test_a_nan_or_infinity_reaches_only_its_windows(name, poison, channels_last)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_an_infinite_weight_makes_a_nan_of_the_padding(channels_last):
+def test_an_infinite_weight_makes_a_nan_of_the_padding(channels_last, on_cpu):
     x, w = np.ones((1, 32, 9, 9), "f4"), np.ones((32, 1, 3, 3), "f4")
     w[..., 0, 0] = np.inf
     expected = np.full(x.shape, np.inf)

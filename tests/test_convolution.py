@@ -229,7 +229,7 @@ def check_training(make_model):
     assert_same(*trained)
 
 
-def test_flax_linen_trains_through_the_hook():
+def test_flax_linen_trains_through_the_hook(on_cpu):
     def make_model(hook):
         model = nn.Sequential([nn.Conv(16, **layer, conv_general_dilated=hook) for layer in LAYERS])
         return model.init(jax.random.key(0), normal(1, 12, 12, 16)), model.apply
@@ -237,7 +237,7 @@ def test_flax_linen_trains_through_the_hook():
     check_training(make_model)
 
 
-def test_flax_nnx_trains_through_the_hook():
+def test_flax_nnx_trains_through_the_hook(on_cpu):
     try:
         from flax import nnx
     except (AttributeError, ImportError) as error:

@@ -1,4 +1,4 @@
-"""Where JAX sees a GPU: the lowering that it gets must agree with the CPU's kernels."""
+"""Where JAX sees a GPU: its kernels must agree with the CPU's, and work in CUDA graphs."""
 
 import jax
 import numpy as np
@@ -6,15 +6,14 @@ import pytest
 
 import numr_jax as nx
 from tests.data import assert_identical, draw
-from tests.ops import assert_same, every_op, gradient_of
+from tests.ops import assert_same, every_op, gradient_of, needs_gpu
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+pytestmark = needs_gpu
 
 
 def on_both(function, *inputs):
     devices = (jax.devices("gpu")[0], jax.devices("cpu")[0])
-    with jax.default_matmul_precision("highest"):
-        return [jax.device_get(jax.jit(function)(*jax.device_put(inputs, d))) for d in devices]
+    return [jax.device_get(jax.jit(function)(*jax.device_put(inputs, d))) for d in devices]
 
 
 @every_op
@@ -23,6 +22,18 @@ def test_values_and_gradients(op):
     assert_same(*on_both(jax.vmap(op.ours), *batch), 1e-4)
     if op.differentiable:
         assert_same(*on_both(gradient_of(jax.vmap(op.ours), batch), *batch), 2e-3)
+
+
+@every_op
+def test_inside_a_cuda_graph(op):
+    """The first call records the graph, and the others replay it on new buffers."""
+    options = {
+        "xla_gpu_graph_min_graph_size": 1,
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+    }
+    compiled = jax.jit(op.ours, compiler_options=options)
+    for seed in range(3):
+        assert_same(compiled(*op.inputs(seed)), op.stock(*op.inputs(seed)))
 
 
 @pytest.mark.parametrize("shape", [(300, 45), (3, 9000), (1, 300_001)], ids=str)

@@ -151,9 +151,12 @@ def test_where(condition_dtype, dtype):
         ((3, 70, 19, 21), (70, 1, 3, 5), {"padding": ((1, 1), (4, 0))}),  # pairs of groups
         ((2, 3, 30, 25), (3, 1, 19, 11), {"stride": (2, 1), "padding": ((9, 9), (-1, 2))}),
         ((2, 4, 1, 700), (20, 1, 1, 40), {"dilation": (1, 3)}),  # several filters, in one row
-        ((2, 3, 5, 44), (3, 1, 2, 13), {"padding": ((1, 0), (7, 5))}),  # packed rows
+        ((2, 3, 3, 44), (3, 1, 2, 13), {"padding": ((1, 0), (7, 5))}),  # packed rows
         ((2, 4, 3, 28), (10, 2, 1, 4), {"padding": ((0, 0), (3, 0))}),
-        *(((2, c, 37, 11), (c, 1, k, k), convolving.SAME) for c, k in [(6, 3), (3, 5), (3, 7)]),
+        *(  # marching
+            ((2, c, 37, width), (c, 1, k, k), convolving.SAME)
+            for c, k, width in [(6, 3, 24), (3, 3, 27), (3, 5, 30), (3, 7, 29)]
+        ),
     ],
     ids=str,
 )
@@ -171,6 +174,25 @@ def test_solvers_in_teams_of_each_size(batch, n, sides, dtype):
     solving.test_triangular(batch, n, sides, dtype)
     solving.test_cholesky(batch, n, sides, dtype)
     solving.test_determinants(batch, n, sides, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", range(1, 17))
+def test_solvers_with_a_thread_for_each_matrix(n, dtype):
+    batch, sides = 2051, 1 + n % 3
+    solving.test_triangular(batch, n, sides, dtype)
+    solving.test_solve_and_inv(batch, n, sides, dtype)
+    if n <= 8:
+        solving.test_cholesky(batch, n, sides, dtype)
+        solving.test_determinants(batch, n, sides, dtype)
+
+
+def test_a_thread_for_each_matrix_pivots_as_lapack_does_and_takes_any_pivots():
+    solving.test_lu_factor_matches_lapack((2051, 5, 5))
+    solving.test_any_pivots_are_safe(2051, 6, "float64")
+    a = solving.normal(2051, 4, 4)
+    gradient = jax.grad(lambda a: nx.slogdet(a)[1].sum())(a)
+    np.testing.assert_allclose(gradient, np.linalg.inv(a).mT, rtol=1e-6, atol=1e-9)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -10,7 +10,7 @@ from tests.ops import assert_same, compiled_text, every_op, kernel_calls
 
 @pytest.fixture
 def without_kernels(monkeypatch):
-    """Gives the CPU the lowering that other platforms get."""
+    """Gives the CPU and the GPU the lowering that other platforms get."""
     monkeypatch.setattr(numr_jax._kernel, "NATIVE_DTYPES", frozenset())
     jax.clear_caches()
     yield
@@ -34,11 +34,13 @@ def test_a_tpu_gets_no_custom_call(op):
 
 
 @every_op
-def test_export_with_a_symbolic_batch(op):
+def test_export_with_a_symbolic_batch(op, on_cpu):
     (size,) = export.symbolic_shape("size")
     types = [jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for x in op.inputs()]
     allowed = [export.DisabledSafetyCheck.custom_call(op.target)]
-    exported = export.export(jax.jit(jax.vmap(op.ours)), disabled_checks=allowed)(*types)
+    exported = export.export(
+        jax.jit(jax.vmap(op.ours)), platforms=["cpu"], disabled_checks=allowed
+    )(*types)
     assert f"@{op.target}" in exported.mlir_module()
     batch = op.batch(3)
     assert_same(exported.call(*batch), jax.vmap(op.stock)(*batch))

@@ -67,7 +67,7 @@ void CheckSuitability(const ConvProblem& p) {
   const ConvGeometry& g = p.geometry;
   // The one boundary with cuDNN, in products per tap of a group. Its tensor cores take over sooner
   // where channels are adjacent, which is their own layout.
-  const int64_t most_products = ChannelsAreAdjacent(p) ? 8 : 64;
+  const int64_t most_products = ChannelsAreAdjacent(p) ? 15 : 64;
   if (g.in_channels * g.out_channels > most_products)
     throw Declined{"cuDNN is faster with this many channels per group"};
   if (Volume(g.input()) * Volume(g.weights()) == 0) throw Declined{"it has no terms"};

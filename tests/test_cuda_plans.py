@@ -1,0 +1,87 @@
+"""What the CUDA module decides while JAX lowers a call. None of it needs a GPU."""
+
+import jax
+import numpy as np
+import pytest
+from jax import export
+
+import numr_jax as nx
+from numr_jax import _cuda, _ffi_call
+from numr_jax._library import CUDA_MODULE
+from tests.ops import ON_GPU, every_op
+
+pytestmark = pytest.mark.skipif(not CUDA_MODULE, reason="needs a build with NUMR_JAX_CUDA=ON")
+
+
+def lowered(function, *inputs):
+    jax.clear_caches()
+    return jax.jit(function).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def floats(*shape, dtype="float32"):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+@pytest.fixture
+def as_if_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(_cuda, "obstacle", lambda: None)
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")
+def test_without_a_gpu_the_lowering_is_stock():
+    assert _cuda.obstacle() == "JAX sees no NVIDIA GPU"
+    assert "@numr_" not in lowered(nx.sort, floats(9))
+
+
+@every_op
+def test_each_operation_has_a_kernel(op, as_if_on_a_gpu):
+    assert f"@{op.target}(" in lowered(op.ours, *op.inputs())
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        (nx.conv2d, [floats(2, 64, 9, 9), floats(64, 64, 3, 3)]),
+        (nx.solve, [floats(65, 65), floats(65)]),
+        (nx.cholesky, [floats(3, 200, 200)]),
+        (nx.forward_sub, [floats(200, 200), floats(200, 50)]),
+        (nx.sort, [floats(*export.symbolic_shape("rows, 9"))]),
+    ],
+)
+def test_what_is_left_to_stock_jax(function, inputs, as_if_on_a_gpu):
+    jax.clear_caches()
+    assert (
+        "@numr_" not in export.export(jax.jit(function), platforms=["cuda"])(*inputs).mlir_module()
+    )
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("function", "bound"),
+    [
+        (lambda x: nx.argsort(x, dtype="int32"), 2),
+        (lambda x: nx.sort(x.reshape(-1, 4), 0), 2),
+        (lambda x: nx.top_k(x, x.size // 2), 2),
+        (lambda x: nx.top_k(x, x.size // 9), 2),
+        (lambda x: nx.unique(x, True, True, True, size=9), 2),
+        (lambda x: nx.flatnonzero(x, size=9), 2),
+        (lambda x: nx.bincount(x.astype("i4"), x, length=100_000), 2),
+        (nx.count_unique, 2.1),  # two buffers and the sort's counts, with no output to borrow
+    ],
+)
+def test_the_workspace_is_bounded(function, bound, dtype, as_if_on_a_gpu, monkeypatch):
+    shares = []
+
+    def record(target, operands, results, *rest):
+        size = _cuda.workspace_per_item(target, operands, results, *rest)
+        shares.append(
+            size / sum(x.size * np.dtype(x.dtype).itemsize for x in (*operands, *results))
+        )
+        return size
+
+    monkeypatch.setattr(_ffi_call, "workspace_per_item", record)
+    with jax.enable_x64():
+        lowered(function, floats(1 << 22, dtype=dtype))
+    assert max(shares) <= bound
