@@ -1,5 +1,6 @@
 """Fast native kernels for JAX, with JAX's own signatures and results."""
 
+from numr_jax._accelerate import accelerate, explain
 from numr_jax._bincount import bincount
 from numr_jax._conv import conv1d, conv2d, conv_general_dilated, depthwise_conv2d
 from numr_jax._nonzero import argwhere, count_nonzero, flatnonzero, nonzero, unravel_index
@@ -23,6 +24,7 @@ from numr_jax._unique import count_unique, unique
 from numr_jax._where import where
 
 __all__ = [
+    "accelerate",
     "apply_lu_permutation",
     "argsort",
     "argwhere",
@@ -37,6 +39,7 @@ __all__ = [
     "depthwise_conv2d",
     "det",
     "det_from_lu",
+    "explain",
     "flatnonzero",
     "forward_sub",
     "inv",

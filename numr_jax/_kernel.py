@@ -9,7 +9,6 @@ then come after the core axis. That is how a leading axis is reached without a t
 
 A kernel that sums over axes of its operands takes the parameter ``contracted``: that many axes lie
 between the batch and core axes of every operand. They may be sharded, like batch axes.
-
 """
 
 from collections.abc import Callable, Sequence
@@ -31,6 +30,9 @@ from numr_jax._cuda import Declined
 from numr_jax._ffi_call import call_target, partition_count
 
 Results = Sequence[jax.Array | None]  # None in place of each that is not wanted, or is zero
+
+KERNELS: dict[Primitive, "Kernel"] = {}
+_PLATFORMS = ("cpu", "cuda")
 
 
 class Core(NamedTuple):
@@ -73,6 +75,7 @@ class Kernel:
     ) -> None:
         self._ranks, self._results, self._reference, self._jvp = ranks, results, reference, jvp
         self.primitive = primitive = Primitive(f"numr_{name}")
+        KERNELS[primitive] = self
         primitive.multiple_results = True
         primitive.def_impl(partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
@@ -82,7 +85,7 @@ class Kernel:
             ad.primitive_transposes[primitive] = partial(self._transpose, transpose)
         partial_eval.dce_rules[primitive] = _drop_unused_results
         mlir.register_lowering(primitive, mlir.lower_fun(self._stock))
-        for platform in ("cpu", "cuda"):
+        for platform in _PLATFORMS:
             mlir.register_lowering(primitive, partial(self._lower, platform), platform=platform)
 
     def __call__(
@@ -99,6 +102,18 @@ class Kernel:
             self.primitive.bind(*self._gather_core_axes(_vary_alike(aligned), params), **params)
         )
         return [next(results) if want else None for want in wanted]
+
+    def obstacle(self, equation: JaxprEqn, platform: str) -> str | None:
+        """Why a call would be lowered to stock JAX on a device of that platform, if it would."""
+        operands, results = types_of(equation.invars), types_of(equation.outvars)
+        try:
+            call = self._call(
+                platform.replace("gpu", "cuda"), operands, results, 1, equation.params
+            )
+            jax.eval_shape(call, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands))
+        except Declined as reason:
+            return str(reason)
+        return None
 
     def _gather_core_axes(self, operands: Sequence[jax.Array], params: dict) -> list[jax.Array]:
         """On an explicit mesh, refuses a sharded core axis if stock JAX does, or gathers it."""
@@ -199,25 +214,43 @@ class Kernel:
         return map_items(compute, batch_rank, *operands)
 
     def _lower(self, platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
-        native = all(aval.dtype in NATIVE_DTYPES for aval in ctx.avals_in)
-        if not native or any(map(is_symbolic_dim, jax.tree.leaves(params))):
-            return mlir.lower_fun(self._stock)(ctx, *values, **params)
-        attributes = {name: _as_attribute(value) for name, value in params.items()}
-        attributes = {name: value for name, value in attributes.items() if value is not None}
-        attributes["wanted"] = sum(want << i for i, want in enumerate(params["wanted"]))
-        call = partial(
-            call_target,
-            self.primitive.name,
-            results=ctx.avals_out,
-            batch_rank=self._batch_rank(ctx.avals_in[0], params),
-            partitions=partition_count(ctx),
-            attributes=attributes,
-            on_cuda=platform == "cuda",
-        )
         try:
+            call = self._call(platform, ctx.avals_in, ctx.avals_out, partition_count(ctx), params)
             return mlir.lower_fun(call)(ctx, *values)
         except Declined:
             return mlir.lower_fun(self._stock)(ctx, *values, **params)
+
+    def _call(
+        self,
+        platform: str,
+        operands: Sequence[Any],
+        results: Sequence[Any],
+        partitions: int,
+        params: dict,
+    ) -> Callable[..., Sequence[jax.Array]]:
+        """The function that emits the custom call. Either may raise `Declined`."""
+        if platform not in _PLATFORMS:
+            raise Declined(f"there are no kernels for the {platform.upper()}")
+        if others := {aval.dtype for aval in operands} - NATIVE_DTYPES:
+            raise Declined(f"there is no kernel for {others.pop()}")
+        if any(map(is_symbolic_dim, jax.tree.leaves(params))):
+            raise Declined("one of its parameters is symbolic")
+        attributes = {name: _as_attribute(value) for name, value in params.items()}
+        attributes = {name: value for name, value in attributes.items() if value is not None}
+        attributes["wanted"] = sum(want << i for i, want in enumerate(params["wanted"]))
+        return partial(
+            call_target,
+            self.primitive.name,
+            results=results,
+            batch_rank=self._batch_rank(operands[0], params),
+            partitions=partitions,
+            attributes=attributes,
+            on_cuda=platform == "cuda",
+        )
+
+
+def types_of(variables: Sequence[Any]) -> list[Any]:
+    return [variable.aval for variable in variables]
 
 
 def _split(values: Sequence[Any], rank: int, params: dict) -> tuple[tuple, tuple]:

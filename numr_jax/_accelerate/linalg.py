@@ -1,0 +1,66 @@
+"""Rules for JAX's primitives that factor and solve."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numr_jax._accelerate.replacement import Replacement, require_native, volume
+from numr_jax._solvers import apply_lu_permutation, cholesky, lu_factor, solve_triangular
+
+# Where a kernel draws level with stock JAX inside a loop.
+LEAST_FACTORED = 9  # elements
+_LEAST_SUBSTITUTED = 1024  # products
+
+
+def replace_lu(a: Any) -> Replacement:
+    require_native(a, floats=True)
+
+    def native(a: jax.Array) -> list[jax.Array]:
+        lu, pivots = lu_factor(a)
+        return [lu, pivots, _permutation(pivots, a.shape[-2])]
+
+    return Replacement(native, volume(a.shape) / LEAST_FACTORED)
+
+
+def replace_pivots_to_permutation(pivots: Any, *, permutation_size: int) -> Replacement:
+    return Replacement(
+        lambda pivots: [_permutation(pivots, permutation_size)], volume(pivots.shape)
+    )
+
+
+def _permutation(pivots: jax.Array, rows: int) -> jax.Array:
+    return apply_lu_permutation(jnp.arange(rows, dtype=np.int32)[:, None], pivots)[..., 0]
+
+
+def replace_cholesky(a: Any) -> Replacement:
+    require_native(a, floats=True)
+    return Replacement(
+        lambda a: [cholesky(a, symmetrize_input=False)], volume(a.shape) / LEAST_FACTORED
+    )
+
+
+def replace_triangular_solve(
+    a: Any,
+    b: Any,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    unit_diagonal: bool,
+    **_: Any,
+) -> Replacement:
+    require_native(a, floats=True)
+    trans = int(transpose_a == left_side)  # x a = b is a' x' = b'
+
+    def native(a: jax.Array, b: jax.Array) -> list[jax.Array]:
+        if b.ndim < a.ndim:
+            return [solve_triangular(a, b[..., None], trans, lower, unit_diagonal)[..., 0]]
+        x = solve_triangular(a, b if left_side else b.mT, trans, lower, unit_diagonal)
+        return [x if left_side else x.mT]
+
+    # Stock JAX calls BLAS once for each matrix, which costs about as much as this many products.
+    per_matrix = _LEAST_SUBSTITUTED / 4
+    work = volume(b.shape) * volume(a.shape[-1:]) + volume(a.shape[:-2]) * per_matrix
+    return Replacement(native, work / _LEAST_SUBSTITUTED)

@@ -1,0 +1,31 @@
+"""What a rule offers in place of an equation."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jax.export import is_symbolic_dim
+
+from numr_jax._arguments import NATIVE_DTYPES, is_native_float
+from numr_jax._cuda import Declined
+
+_SYMBOLIC_SIZE = 1 << 20  # an exported program is taken to be for large inputs
+
+
+class Replacement(NamedTuple):
+    """A rule takes an equation, and returns this or raises `Declined`."""
+
+    native: Callable[..., Sequence[Any]]  # from the equation's operands to its results
+    # The work over the least for which a kernel pays. Calling one costs some 0.2 microseconds,
+    # which is more than XLA's own code takes on a few elements inside a loop.
+    worth: float
+
+
+def volume(shape: Sequence[Any]) -> int:
+    return math.prod(_SYMBOLIC_SIZE if is_symbolic_dim(size) else size for size in shape)
+
+
+def require_native(*avals: Any, floats: bool = False) -> None:
+    for aval in avals:
+        if not (is_native_float(aval.dtype) if floats else aval.dtype in NATIVE_DTYPES):
+            raise Declined(f"there is no kernel for {aval.dtype}")

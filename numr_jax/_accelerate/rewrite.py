@@ -1,0 +1,206 @@
+"""Walks a jaxpr, and exchanges equations for calls of the kernels.
+
+Each replacement is traced on its own, as one `jit` equation with the same types, and put in the old
+equation's place. All else stays as it was, with its effects, shardings and source lines. Custom
+derivative rules are traced only when JAX needs them, so they are wrapped to be rewritten then.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.core import eval_jaxpr
+from jax.extend import linear_util, source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+
+from numr_jax._accelerate import convolution, linalg, ordering, wholes
+from numr_jax._accelerate.deferred import defer
+from numr_jax._accelerate.replacement import Replacement
+from numr_jax._accelerate.report import Finding
+from numr_jax._accelerate.static import join, trace
+from numr_jax._cuda import Declined
+from numr_jax._kernel import KERNELS, types_of
+from numr_jax._weak_types import with_type_of
+
+source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))
+
+_RULES: dict[str, Callable[..., Replacement]] = {
+    "sort": ordering.replace_sort,
+    "top_k": ordering.replace_top_k,
+    "approx_top_k": ordering.replace_approx_top_k,
+    "searchsorted": ordering.replace_searchsorted,
+    "nonzero": ordering.replace_nonzero,
+    "conv_general_dilated": convolution.replace_conv,
+    "lu": linalg.replace_lu,
+    "lu_pivots_to_permutation": linalg.replace_pivots_to_permutation,
+    "cholesky": linalg.replace_cholesky,
+    "triangular_solve": linalg.replace_triangular_solve,
+}
+
+# Primitives whose jaxprs are ordinary programs. Those of a Pallas kernel, say, are not.
+_CALLS = {
+    *("jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "remat_opt"),
+    *("scan", "while", "cond", "custom_linear_solve", "custom_vmap_call"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_lin"),
+}
+
+
+def call_rewritten(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    jaxpr, arrays, result = trace(fun, *args, **kwargs)
+    jaxpr, _ = Rewriter().rewrite(jaxpr)
+    return join(result, eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arrays))
+
+
+class Rewriter:
+    """One pass over a program. A jaxpr that it holds many times is rewritten once."""
+
+    def __init__(self) -> None:
+        self._platform = _default_platform()
+        self._rewrite_jaxpr = functools.cache(self._rewrite_jaxpr)  # type: ignore[method-assign]
+
+    def rewrite(self, value: Any) -> tuple[Any, list[Finding]]:
+        """Rewrites a jaxpr, or those in a tuple. What is unchanged is returned as it came."""
+        if isinstance(value, Jaxpr):
+            return self._rewrite_jaxpr(value)
+        if isinstance(value, ClosedJaxpr):
+            jaxpr, findings = self._rewrite_jaxpr(value.jaxpr)
+            return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr), findings
+        if isinstance(value, tuple):
+            items, findings = _each(self.rewrite, value)
+            return value if items is value else getattr(value, "_make", tuple)(items), findings
+        return value, []
+
+    def _rewrite_jaxpr(self, jaxpr: Jaxpr) -> tuple[Jaxpr, list[Finding]]:
+        eqns, findings = _each(self._rewrite_equation, jaxpr.eqns)
+        return jaxpr if eqns is jaxpr.eqns else jaxpr.replace(eqns=eqns), findings
+
+    def _rewrite_equation(self, eqn: JaxprEqn) -> tuple[JaxprEqn, list[Finding]]:
+        name, params = eqn.primitive.name, eqn.params
+        if name == "call_hi_primitive":  # from JAX 0.11 on, some functions are single operations
+            name, params = type(params["_prim"]).__name__.lower(), params["_prim"].params
+        if eqn.primitive in KERNELS:
+            return eqn, [_finding(name, eqn, KERNELS[eqn.primitive].obstacle(eqn, self._platform))]
+        if name in _RULES:
+            try:
+                replacement = _RULES[name](*types_of(eqn.invars), **params)
+            except Declined as reason:
+                return eqn, [_finding(name, eqn, str(reason))]
+            return self._replace(name, eqn, replacement)
+        if name == "jit" and (whole := wholes.recognise(eqn, partial(_trace_at, eqn))):
+            return self._replace(params["name"], eqn, whole)
+        if name == "shard_map":
+            return _inside_shard_map(eqn, partial(self._rewrite_call, eqn))
+        return self._rewrite_call(eqn) if name in _CALLS else (eqn, [])
+
+    def _rewrite_call(self, eqn: JaxprEqn) -> tuple[JaxprEqn, list[Finding]]:
+        params, findings = dict(eqn.params), []
+        for key, value in eqn.params.items():
+            if key in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk"):
+                params[key] = _wrap(value, _rewriting_results(value.call_wrapped))
+            elif key == "bwd" and "Accum" not in type(value.f).__name__:  # JAX knows those by type
+                params[key] = _wrap(value, partial(call_rewritten, value.call_wrapped))
+            else:
+                params[key], found = self.rewrite(value)
+                findings += found
+        unchanged = all(params[key] is value for key, value in eqn.params.items())
+        return eqn if unchanged else eqn.replace(params=params), findings
+
+    def _replace(
+        self, name: str, eqn: JaxprEqn, replacement: Replacement
+    ) -> tuple[JaxprEqn, list[Finding]]:
+        def stock(*operands: Any) -> list[Any]:
+            return jax.tree.leaves(eqn.primitive.bind(*operands, **eqn.params))
+
+        def native(*operands: Any) -> list[Any]:
+            pairs = zip(replacement.native(*operands), eqn.outvars, strict=True)
+            return [with_type_of(var.aval, result) for result, var in pairs]
+
+        try:
+            call = _as_equation(native, eqn)
+            for kernel in _kernel_equations(call):
+                if reason := KERNELS[kernel.primitive].obstacle(kernel, self._platform):
+                    raise Declined(reason)
+        except Exception as reason:  # whatever we refuse, for a limit or a sharding, still works
+            return eqn, [_finding(name, eqn, str(reason))]
+        if replacement.worth >= 1:
+            return call, [_finding(name, eqn, None)]
+        small = replacement._replace(native=native)
+        call = _as_equation(
+            partial(defer, stock=stock, replacement=small, rewritten=call_rewritten), eqn
+        )
+        return call, [_finding(name, eqn, "it is too small for a kernel to be faster")]
+
+
+def _each(rewrite: Callable[[Any], Any], items: Sequence[Any]) -> tuple[Any, list[Finding]]:
+    pairs = list(map(rewrite, items))
+    results = [result for result, _ in pairs]
+    unchanged = all(result is item for result, item in zip(results, items, strict=True))
+    return items if unchanged else results, [finding for _, found in pairs for finding in found]
+
+
+def _wrap(rule: linear_util.WrappedFun, function: Callable[..., Any]) -> linear_util.WrappedFun:
+    return linear_util.wrap_init(function, debug_info=rule.debug_info)
+
+
+def _rewriting_results(make_jaxpr: Callable[..., Any]) -> Callable[..., Any]:
+    rewrite = functools.cache(lambda jaxpr: Rewriter().rewrite(jaxpr)[0])
+
+    def make_rewritten(*arguments: Any) -> Any:
+        jaxpr, *rest = make_jaxpr(*arguments)
+        return rewrite(jaxpr), *rest
+
+    return make_rewritten
+
+
+def _trace_at(eqn: JaxprEqn, function: Callable[..., Any], avals: Sequence[Any]) -> Any:
+    with eqn.ctx.manager, jax.disable_jit(False):
+        return jax.make_jaxpr(function)(*avals)
+
+
+def _inside_shard_map(eqn: JaxprEqn, compute: Callable[[], Any]) -> Any:
+    """Calls `compute` in the context of the body of `eqn`, whose types depend on it."""
+    results: list[Any] = []
+    mapped = jax.shard_map(
+        lambda: results.append(compute()),
+        mesh=eqn.params["mesh"],
+        axis_names=eqn.params["newly_manual_axes"],
+        check_vma=eqn.params["check_vma"],
+        in_specs=(),
+        out_specs=None,
+    )
+    _trace_at(eqn, mapped, [])
+    return results[0]
+
+
+def _as_equation(function: Callable[..., Any], eqn: JaxprEqn) -> JaxprEqn:
+    """A call of `function` that can take the place of `eqn`."""
+    traced = _trace_at(eqn, jax.jit(function), types_of(eqn.invars))
+    if [*traced.out_avals] != types_of(eqn.outvars):
+        raise Declined("the kernel's result would have another type or sharding")
+    call = traced.eqns[0] if len(traced.eqns) == 1 else None
+    if not call or (call.invars, call.outvars) != (traced.jaxpr.invars, traced.jaxpr.outvars):
+        raise Declined("there is nothing to compute")
+    return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
+
+
+def _kernel_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    if eqn.primitive in KERNELS:
+        yield eqn
+    for jaxpr in jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield from _kernel_equations(inner)
+
+
+def _finding(name: str, eqn: JaxprEqn, reason: str | None) -> Finding:
+    avals = types_of(eqn.invars)
+    operands = ", ".join(f"{aval.dtype}[{','.join(map(str, aval.shape))}]" for aval in avals)
+    source = os.path.basename(source_info_util.summarize(eqn.source_info).split(" (")[0])
+    return Finding(name, operands, source, reason)
+
+
+def _default_platform() -> str:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return getattr(device, "platform", device) or jax.default_backend()
