@@ -60,7 +60,7 @@ def _differentiate(
     operands: Sequence[Any], tangents: Sequence[Any], **params: Any
 ) -> tuple[Sequence[Any], list[Any]]:
     stock, rewritten = params["stock"], params["rewritten"]
-    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in params["results"]]
+    zeros: list[Any] = [ad.Zero(aval.to_tangent_aval()) for aval in params["results"]]
     if all(zero.aval.dtype == jax.dtypes.float0 for zero in zeros):
         return _deferred.bind(*operands, **params), zeros
     places = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
