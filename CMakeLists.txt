@@ -64,6 +64,7 @@ set(KERNEL_SOURCES
   ffi/cpu/solve/blocked.cc
   ffi/cpu/solve/by_matrix.cc
   ffi/cpu/solve/lanes.cc
+  ffi/cpu/solve/small_products.cc
   ffi/cpu/solve/solve.cc
   ffi/cpu/sort/bucket_sort.cc
   ffi/cpu/sort/cell_sort.cc

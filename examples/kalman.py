@@ -20,7 +20,8 @@ def log_likelihood(log_noise: dict[str, jax.Array], positions: jax.Array) -> jax
         mean, covariance = MOTION @ state[0], MOTION @ state[1] @ MOTION.T + process
         surprise, cross = position - mean[:3], covariance[:3]
         root = jnp.linalg.cholesky(cross[:, :3] + sensor)
-        gain, weighted = cho_solve((root, True), cross).T, cho_solve((root, True), surprise)
+        solved = cho_solve((root, True), jnp.column_stack([cross, surprise]))
+        gain, weighted = solved[:, :6].T, solved[:, 6]
         fit = -surprise @ weighted / 2 - jnp.log(jnp.diag(root)).sum()
         return (mean + gain @ surprise, covariance - gain @ cross), fit
 

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from numr_jax._kernel import Core, Kernel, Results
-from numr_jax._solver_kernels import Arrays, checked_pivots, constant_like, matmul
+from numr_jax._small_products import matmul
+from numr_jax._solver_kernels import Arrays, checked_pivots, constant_like
 
 # The largest matrix whose cofactors are written out as polynomials. Derivatives of `det` up to this
 # order are right at any rank, and all of them where the rank falls short by no more than this.

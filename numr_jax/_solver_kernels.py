@@ -15,18 +15,9 @@ from jax.scipy import linalg
 from jax.typing import ArrayLike
 
 from numr_jax._kernel import Core, Kernel, Results
+from numr_jax._small_products import matmul
 
 Arrays = Sequence[jax.Array]
-
-_LARGEST_SUMMED = 11  # beyond this XLA's own product is level with a fused multiply and sum
-
-
-def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    """XLA's batched product is slow on vectors and, transposed, on small matrices."""
-    small = isinstance(a.shape[-1], int) and a.shape[-1] <= _LARGEST_SUMMED
-    if (small or b.shape[-1] == 1) and a.shape[:-2] == b.shape[:-2]:
-        return (a[..., None] * b[..., None, :, :]).sum(-2)
-    return jnp.matmul(a, b, precision="highest")
 
 
 def constant_like(value: ArrayLike, array: jax.Array) -> jax.Array:
@@ -49,7 +40,7 @@ def _residual(
     """From a x = b follows a dx = db - da x. This is that right side."""
     if da is None:
         return db  # type: ignore[return-value]
-    change = matmul(da.mT if transposed else da, x)
+    change = matmul(da, x, transposed)
     return -change if db is None else db - change
 
 

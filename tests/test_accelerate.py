@@ -192,6 +192,18 @@ def test_wholes_are_one_kernel_under_vmap_too(name, target):
     assert targets(nx.accelerate(jax.vmap(jax.vmap(function))), *grid) == {target}
 
 
+def test_a_batch_of_small_products(on_cpu):
+    def function(a, b):
+        return jnp.einsum("kbi,bjk->bij", a, b) @ b
+
+    inputs = arrays(small(5, 37, 4), small(37, 6, 5))(0)
+    gradient = gradient_of(function, inputs)
+    check(nx.accelerate(function), function, *inputs)
+    check(gradient_of(nx.accelerate(function), inputs), gradient, *inputs)
+    check(nx.accelerate(gradient), gradient, *inputs)
+    assert not nx.explain(jnp.matmul, *arrays(small(37, 40, 40), small(37, 40, 40))(0))
+
+
 def test_a_name_alone_is_not_trusted():
     @jax.jit
     def solve(a, b):

@@ -1,4 +1,4 @@
-// The solver family's entry point.
+// The solver family's entry points.
 #pragma once
 
 #include "common/broadcast.h"
@@ -50,5 +50,16 @@ constexpr int32_t CheckedPivot(int32_t pivot, int64_t k, int64_t rows) {
 
 void Solve(const SolveProblem& problem, int float_bytes, const Broadcast& batch,
            const Workers& workers);
+
+// product = a b, where either operand may be stored transposed.
+struct ProductProblem {
+  int64_t rows, terms, columns;
+  bool transposed_a, transposed_b;
+  Input a, b;
+  Output product;
+};
+
+void MultiplySmall(const ProductProblem& problem, int float_bytes, const Broadcast& batch,
+                   const Workers& workers);
 
 }  // namespace numr

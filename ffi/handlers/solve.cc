@@ -159,6 +159,23 @@ void HandleDeterminant(const Call& call) {
   problem.Run();
 }
 
+// (a, b) -> their product
+void HandleSmallProducts(const Call& call) {
+  const Array a = call.Operand(0), b = call.Operand(1), product = call.OnlyResult();
+  const bool flip_a = call.Attribute("transposed_a"), flip_b = call.Attribute("transposed_b");
+  const int64_t rows = a.Rows(!flip_a).length, terms = a.Rows(flip_a).length,
+                columns = b.Rows(flip_b).length;
+  Require(
+      a.dtype.is_float() && a.dtype.bytes >= 4 && b.dtype == a.dtype && product.dtype == a.dtype,
+      "matrices must be all float32 or all float64");
+  Require(b.Rows(!flip_b).length == terms && product.Rows(1).length == rows &&
+              product.Rows().length == columns,
+          "the matrices do not match");
+  MultiplySmall(
+      {rows, terms, columns, flip_a, flip_b, a.elements(), b.elements(), product.elements()},
+      a.dtype.bytes, call.BatchOf({product, 2}, {{a, 2}, {b, 2}}), call.workers());
+}
+
 const Registration<HandleTriangular> kTriangular("numr_solve_triangular");
 const Registration<HandleSolve> kSolve("numr_solve");
 const Registration<HandleLuSolve> kLuSolve("numr_lu_solve");
@@ -167,6 +184,7 @@ const Registration<HandleInverse> kInverse("numr_inv");
 const Registration<HandleLu> kLu("numr_lu_factor");
 const Registration<HandleCholesky> kCholesky("numr_cholesky");
 const Registration<HandleDeterminant> kDeterminant("numr_det");
+const Registration<HandleSmallProducts> kSmallProducts("numr_small_products");
 
 }  // namespace
 }  // namespace numr

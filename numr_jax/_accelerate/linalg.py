@@ -1,4 +1,4 @@
-"""Rules for JAX's primitives that factor and solve."""
+"""Rules for JAX's primitives that factor, solve and multiply matrices."""
 
 from typing import Any
 
@@ -7,11 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from numr_jax._accelerate.replacement import Replacement, require_native, volume
+from numr_jax._small_products import LARGEST_SIDE, multiply
 from numr_jax._solvers import apply_lu_permutation, cholesky, lu_factor, solve_triangular
 
 # Where a kernel draws level with stock JAX inside a loop.
 LEAST_FACTORED = 9  # elements
 _LEAST_SUBSTITUTED = 1024  # products
+_LEAST_MATRICES = 32  # in a batch of products
+_LEAST_TERMS = 4  # in each element of a product; XLA writes shorter sums out
 
 
 def replace_lu(a: Any) -> Replacement:
@@ -32,6 +35,41 @@ def replace_pivots_to_permutation(pivots: Any, *, permutation_size: int) -> Repl
 
 def _permutation(pivots: jax.Array, rows: int) -> jax.Array:
     return apply_lu_permutation(jnp.arange(rows, dtype=np.int32)[:, None], pivots)[..., 0]
+
+
+def replace_dot(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Replacement | None:
+    """Only a batch of small matrices is any business of ours."""
+    (a_terms, b_terms), (a_batch, b_batch) = dimension_numbers
+    rank = len(a_batch)
+    sides = [
+        size
+        for x, batch in ((a, a_batch), (b, b_batch))
+        for i, size in enumerate(x.shape)
+        if i not in batch
+    ]
+    matrices = volume([a.shape[i] for i in a_batch])
+    if not (
+        a.ndim == b.ndim == rank + 2
+        and len(a_terms) == 1
+        and a.dtype == b.dtype in (np.float32, np.float64)
+        and matrices >= _LEAST_MATRICES
+        and all(1 < volume([size]) <= LARGEST_SIDE for size in sides)
+        and a.shape[a_terms[0]] >= _LEAST_TERMS
+    ):
+        return None
+
+    def native(a: jax.Array, b: jax.Array) -> list[jax.Array]:
+        def is_first(terms: tuple[int], batch: tuple[int, ...]) -> bool:
+            return all(axis in batch for axis in range(terms[0]))
+
+        return multiply(
+            jnp.moveaxis(a, a_batch, range(rank)),
+            jnp.moveaxis(b, b_batch, range(rank)),
+            transposed_a=is_first(a_terms, a_batch),
+            transposed_b=not is_first(b_terms, b_batch),
+        )
+
+    return Replacement(native, matrices / _LEAST_MATRICES)
 
 
 def replace_cholesky(a: Any) -> Replacement:

@@ -13,7 +13,10 @@ _SYMBOLIC_SIZE = 1 << 20  # an exported program is taken to be for large inputs
 
 
 class Replacement(NamedTuple):
-    """A rule takes an equation, and returns this or raises `Declined`."""
+    """From an equation's operand types and parameters, a rule returns this or raises `Declined`.
+
+    It returns None for an equation that is not worth a line in the report.
+    """
 
     native: Callable[..., Sequence[Any]]  # from the equation's operands to its results
     # The work over the least for which a kernel pays. Calling one costs some 0.2 microseconds,

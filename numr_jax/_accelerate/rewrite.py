@@ -27,13 +27,14 @@ from numr_jax._weak_types import with_type_of
 
 source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))
 
-_RULES: dict[str, Callable[..., Replacement]] = {
+_RULES: dict[str, Callable[..., Replacement | None]] = {
     "sort": ordering.replace_sort,
     "top_k": ordering.replace_top_k,
     "approx_top_k": ordering.replace_approx_top_k,
     "searchsorted": ordering.replace_searchsorted,
     "nonzero": ordering.replace_nonzero,
     "conv_general_dilated": convolution.replace_conv,
+    "dot_general": linalg.replace_dot,
     "lu": linalg.replace_lu,
     "lu_pivots_to_permutation": linalg.replace_pivots_to_permutation,
     "cholesky": linalg.replace_cholesky,
@@ -88,7 +89,7 @@ class Rewriter:
                 replacement = _RULES[name](*types_of(eqn.invars), **params)
             except Declined as reason:
                 return eqn, [_finding(name, eqn, str(reason))]
-            return self._replace(name, eqn, replacement)
+            return self._replace(name, eqn, replacement) if replacement else (eqn, [])
         if name == "jit" and (whole := wholes.recognise(eqn, partial(_trace_at, eqn))):
             return self._replace(params["name"], eqn, whole)
         if name == "shard_map":

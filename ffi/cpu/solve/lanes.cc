@@ -1,38 +1,15 @@
 // A vector's worth of matrices is transposed so that each lane holds one, goes through all stages
 // of the problem in the L1 cache, and is transposed back. Lanes never mix, so a singular or NaN
 // matrix cannot affect its neighbours.
+#include "cpu/solve/lanes.h"
+
 #include "common/shapes.h"
 #include "cpu/memory.h"
 #include "cpu/solve/determinant.h"
 #include "cpu/solve/regimes.h"
-#include "cpu/transpose.h"
 
 namespace numr {
 namespace {
-
-// The items of one operand that the lanes hold. Spare lanes repeat the last.
-template <typename T>
-struct LaneItems {
-  int64_t items[kLanes<T>];
-  bool consecutive;
-};
-
-template <typename T>
-[[gnu::noinline]] void Gather(const T* array, const LaneItems<T>& lanes, int64_t size,
-                              Vec<T>* out) {
-  T* const to = reinterpret_cast<T*>(out);
-  if (lanes.consecutive)
-    return Transpose(array + lanes.items[0] * size, size, kLanes<T>, size, to, kLanes<T>);
-  for (int lane = 0; lane < kLanes<T>; ++lane) {
-    for (int64_t i = 0; i < size; ++i)
-      to[i * kLanes<T> + lane] = array[lanes.items[lane] * size + i];
-  }
-}
-
-template <typename T>
-[[gnu::noinline]] void Scatter(const Vec<T>* in, int64_t size, int64_t count, T* out) {
-  Transpose(reinterpret_cast<const T*>(in), kLanes<T>, size, count, out, size);
-}
 
 // Leaves the lower factor in a, or NaNs in its place.
 template <typename V>
@@ -59,36 +36,17 @@ void SolveGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, in
   V* const a =
       reinterpret_cast<V*>(storage.Reserve(((p.a ? size : 0) + rows * width + rows) * kLanes<T>));
   V *const b = a + (p.a ? size : 0), *const pivots = b + rows * width;
-  const Broadcast::Axis inner = batch.axis(0);
-  for (int64_t first = begin * kLanes<T>; first < std::min(end * kLanes<T>, batch.size());
-       first += kLanes<T>) {
-    const int64_t count = std::min<int64_t>(kLanes<T>, batch.size() - first);
-    const bool one_run = count == kLanes<T> &&
-                         (inner.size == batch.size() || first % inner.size + count <= inner.size);
-    const auto starts = batch.Items(first);
-    const auto items_of = [&](int operand) {
-      LaneItems<T> lanes;
-      lanes.consecutive = one_run && inner.strides[operand] == 1;
-      lanes.items[0] = starts[operand];
-      for (int i = 1; i < kLanes<T> && !lanes.consecutive; ++i)
-        lanes.items[i] = batch.Items(first + std::min<int64_t>(i, count - 1))[operand];
-      return lanes;
-    };
-
-    if (p.a) Gather(p.a.as<T>(), items_of(0), size, a);
-    if (p.pivots) {
-      const LaneItems<T> lanes = items_of(2);
-      for (int lane = 0; lane < kLanes<T>; ++lane) {
-        const int32_t* const given =
-            p.pivots.as<int32_t>() +
-            (lanes.consecutive ? lanes.items[0] + lane : lanes.items[lane]) * p.pivot_count;
-        for (int64_t k = 0; k < p.pivot_count; ++k)
-          pivots[k][lane] = CheckedPivot(given[k], k, rows);
-      }
+  for (int64_t group = begin; group < end; ++group) {
+    const LaneGroup<T> lanes(batch, group * kLanes<T>);
+    const int64_t first = lanes.first, count = lanes.count;
+    if (p.a) lanes.Gather(p.a, 0, size, a);
+    for (int lane = 0; p.pivots && lane < kLanes<T>; ++lane) {
+      const int32_t* const given = p.pivots.as<int32_t>() + lanes.Item(2, lane) * p.pivot_count;
+      for (int64_t k = 0; k < p.pivot_count; ++k) pivots[k][lane] = CheckedPivot(given[k], k, rows);
     }
     if (p.method == p.kLu) FactorLu(a, columns, rows, columns, pivots, kSize || p.x || p.factors);
     if (p.method == p.kCholesky) CholeskyInPlace(a, rows, p.symmetrize);
-    if (p.factors) Scatter<T>(a, size, count, p.factors.as<T>() + first * size);
+    if (p.factors) lanes.Scatter(a, size, p.factors);
     for (int64_t lane = 0; p.new_pivots && lane < count; ++lane) {
       for (int64_t k = 0; k < steps; ++k)
         p.new_pivots.as<int32_t>()[(first + lane) * steps + k] = pivots[k][lane];
@@ -100,7 +58,7 @@ void SolveGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, in
     if (!p.x) continue;
 
     if (p.b) {
-      Gather(p.b.as<T>(), items_of(1), rows * width, b);
+      lanes.Gather(p.b, 1, rows * width, b);
     } else {
       std::fill_n(b, size, V{});
       const V one = p.cofactors ? determinant.TakeRoot(rows) : Splat(T{1});
@@ -114,7 +72,7 @@ void SolveGroups(const SolveProblem p, const Broadcast& batch, int64_t begin, in
     for (int64_t i = 0; p.cofactors && i < size; ++i)
       overflow += b[i] * 0, b[i] = determinant.Times(b[i]);
     T* const x = p.x.as<T>() + first * rows * width;
-    Scatter<T>(b, rows * width, count, x);
+    lanes.Scatter(b, rows * width, p.x);
     for (int64_t lane = 0; p.cofactors && lane < count; ++lane) {
       if (overflow[lane] == 0 || !std::isfinite(determinant.mantissa()[lane])) continue;
       SingularCofactors([&](int64_t i, int64_t j) { return factors(i, j)[lane]; },

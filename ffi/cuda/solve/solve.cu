@@ -100,4 +100,8 @@ void Solve(const SolveProblem& problem, int float_bytes, const Broadcast& batch,
   (float_bytes == 4 ? SolveAs<float> : SolveAs<double>)(problem, batch, workers);
 }
 
+void MultiplySmall(const ProductProblem&, int, const Broadcast&, const Workers&) {
+  throw Declined{"XLA is as fast at small products on a GPU"};
+}
+
 }  // namespace numr

@@ -1,0 +1,59 @@
+// Products of many small matrices, one to a lane. Once they are in the lanes, a transposed operand
+// is only a matter of strides.
+#include "common/shapes.h"
+#include "common/solve_problem.h"
+#include "cpu/memory.h"
+#include "cpu/parallel.h"
+#include "cpu/solve/lanes.h"
+
+namespace numr {
+namespace {
+
+constexpr int kSums = 4;  // at a time, to hide the latency of a multiply-add
+
+template <typename T>
+void MultiplyGroups(const ProductProblem p, const Broadcast& batch, int64_t begin, int64_t end) {
+  using V = Vec<T>;
+  const int64_t a_size = p.rows * p.terms, b_size = p.terms * p.columns, size = p.rows * p.columns;
+  const int64_t a_row = p.transposed_a ? 1 : p.terms, a_term = p.transposed_a ? p.rows : 1;
+  const int64_t b_column = p.transposed_b ? p.terms : 1, b_term = p.transposed_b ? 1 : p.columns;
+  Scratch<T> storage;
+  V* const a = reinterpret_cast<V*>(storage.Reserve((a_size + b_size + size) * kLanes<T>));
+  V *const b = a + a_size, *const product = b + b_size;
+  for (int64_t group = begin; group < end; ++group) {
+    const LaneGroup<T> lanes(batch, group * kLanes<T>);
+    lanes.Gather(p.a, 0, a_size, a), lanes.Gather(p.b, 1, b_size, b);
+    for (int64_t i = 0; i < p.rows; ++i) {
+      for (int64_t first = 0; first < p.columns; first += kSums) {
+        const auto column = [&](int j) { return std::min(first + j, p.columns - 1); };
+        V sums[kSums] = {};
+        for (int64_t k = 0; k < p.terms; ++k) {
+          Unroll<kSums>([&](auto j) NUMR_INLINE_LAMBDA {
+            sums[j] += a[i * a_row + k * a_term] * b[k * b_term + column(j) * b_column];
+          });
+        }
+        Unroll<kSums>([&](auto j)
+                          NUMR_INLINE_LAMBDA { product[i * p.columns + column(j)] = sums[j]; });
+      }
+    }
+    lanes.Scatter(product, size, p.product);
+  }
+}
+
+template <typename T>
+void MultiplyAs(const ProductProblem& p, const Broadcast& batch, const Workers& workers) {
+  const int64_t groups = CeilDiv(batch.size(), kLanes<T>);
+  const int64_t cycles = p.rows * p.columns * (p.terms + 4) + 4 * p.terms * (p.rows + p.columns);
+  ParallelRanges(workers.For(groups * cycles), groups, 1,
+                 [&](int64_t begin, int64_t end) { MultiplyGroups<T>(p, batch, begin, end); });
+}
+
+}  // namespace
+
+void MultiplySmall(const ProductProblem& problem, int float_bytes, const Broadcast& batch,
+                   const Workers& workers) {
+  if (batch.size() * problem.rows * problem.columns == 0) return;
+  (float_bytes == 4 ? MultiplyAs<float> : MultiplyAs<double>)(problem, batch, workers);
+}
+
+}  // namespace numr
