@@ -27,6 +27,7 @@ class Conv:
     causal: bool = False
     channels_last: bool = False
     gradients: bool = False  # the forward pass and all three gradients
+    library: Any = nx  # or nx.webgpu
 
     @property
     def rank(self) -> int:
@@ -93,7 +94,7 @@ class Conv:
         return passes if self.gradients else conv
 
     def _ours(self, *arrays: jax.Array) -> jax.Array:
-        conv = nx.conv1d if self.rank == 1 else nx.conv2d
+        conv = self.library.conv1d if self.rank == 1 else self.library.conv2d
         options = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
         return conv(*arrays, **options, groups=self.groups, channels_last=self.channels_last)
 

@@ -1,5 +1,8 @@
 """Fast native kernels for JAX, with JAX's own signatures and results."""
 
+import importlib
+from types import ModuleType
+
 from numr_jax._bincount import bincount
 from numr_jax._conv import conv1d, conv2d, conv_general_dilated, depthwise_conv2d
 from numr_jax._nonzero import argwhere, count_nonzero, flatnonzero, nonzero, unravel_index
@@ -54,3 +57,10 @@ __all__ = [
     "unravel_index",
     "where",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`numr_jax.webgpu` is imported when it is first used."""
+    if name != "webgpu":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

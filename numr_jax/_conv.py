@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from numr_jax._arguments import as_array, as_integer, is_native_float
 from numr_jax._conv_geometry import Axis, Geometry, with_named_padding
-from numr_jax._conv_kernels import convolve
+from numr_jax._conv_kernels import NATIVE, Passes, convolve
 from numr_jax._weak_types import weak_if_all
 
 PerAxis = int | Sequence[int]
@@ -43,7 +43,7 @@ def conv1d(
     >>> nx.conv1d(jnp.array([[1.0, 2, 3]]), jnp.ones((1, 1, 2)), padding="causal").tolist()
     [[1.0, 3.0, 5.0]]
     """
-    return _conv(x, w, bias, 1, *_hashable((stride, padding, dilation, groups)), channels_last)
+    return conv_on(NATIVE, 1, x, w, bias, (stride, padding, dilation, groups), channels_last)
 
 
 def conv2d(
@@ -72,7 +72,7 @@ def conv2d(
     >>> nx.conv2d(jnp.ones((8, 3, 32, 32)), jnp.ones((16, 3, 3, 3)), stride=2, padding="same").shape
     (8, 16, 16, 16)
     """
-    return _conv(x, w, bias, 2, *_hashable((stride, padding, dilation, groups)), channels_last)
+    return conv_on(NATIVE, 2, x, w, bias, (stride, padding, dilation, groups), channels_last)
 
 
 def depthwise_conv2d(
@@ -91,7 +91,7 @@ def depthwise_conv2d(
     >>> nx.depthwise_conv2d(jnp.ones((2, 1, 2)), w).tolist()
     [[[1.0, 1.0]], [[2.0, 2.0]]]
     """
-    return _conv(x, w, bias, 2, *_hashable((stride, padding, dilation)), None, channels_last)
+    return conv_on(NATIVE, 2, x, w, bias, (stride, padding, dilation, None), channels_last)
 
 
 def conv_general_dilated(
@@ -116,15 +116,27 @@ def conv_general_dilated(
     >>> nx.conv_general_dilated(x, w, (1,), [(1, 1)], lhs_dilation=(2,)).tolist()
     [[[1.0, 1.0, 2.0, 2.0]]]
     """
+    axes = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
+    groups = feature_group_count, batch_group_count
+    return general_conv_on(
+        NATIVE, lhs, rhs, axes, groups, precision, preferred_element_type, out_sharding
+    )
+
+
+def conv_on(
+    passes: Passes, rank: int, x: Any, w: Any, bias: Any, options: tuple, channels_last: bool
+) -> jax.Array:
+    """On any back end. `options` are the stride, padding, dilation and groups (None: depthwise)."""
+    return _conv(x, w, bias, rank, *_hashable(options), channels_last, passes)
+
+
+def general_conv_on(
+    passes: Passes, lhs: Any, rhs: Any, axes: tuple, groups: tuple, precision: Any, *result: Any
+) -> jax.Array:
+    """`conv_general_dilated` on any back end, with its arguments in their order."""
+    counts = map(as_integer, ("feature_group_count", "batch_group_count"), groups)
     return _conv_general_dilated(
-        lhs,
-        rhs,
-        *_hashable((window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers)),
-        as_integer("feature_group_count", feature_group_count),
-        as_integer("batch_group_count", batch_group_count),
-        _hashable(precision),
-        preferred_element_type,
-        out_sharding,
+        lhs, rhs, passes, *_hashable(axes), *counts, _hashable(precision), *result
     )
 
 
@@ -148,7 +160,7 @@ def _hashable(value: Any) -> Any:
     return _NotAnInteger(value) if isinstance(value, Number) else value
 
 
-@partial(jax.jit, static_argnums=range(3, 9))
+@partial(jax.jit, static_argnums=range(3, 10))
 def _conv(
     x: Any,
     w: Any,
@@ -159,6 +171,7 @@ def _conv(
     dilation: Any,
     groups: Any,
     channels_last: bool,
+    passes: Passes,
 ) -> jax.Array:
     x, w = as_array("x", x), as_array("w", w)
     bias = None if bias is None else as_array("bias", bias)
@@ -196,7 +209,7 @@ def _conv(
     dtype = jnp.result_type(*given)
     x = x.astype(dtype).reshape(*x.shape[: -rank - 1], *geometry.x_shape)
     w = w.astype(dtype).reshape(geometry.w_shape)
-    y = convolve(x, w, None if bias is None else bias.astype(dtype), geometry, dtype, None)
+    y = convolve(x, w, None if bias is None else bias.astype(dtype), geometry, dtype, None, passes)
     return weak_if_all(y if rank == 2 else y.squeeze(-3 if channels_last else -2), *given)
 
 
@@ -244,8 +257,8 @@ def _check_axes(axes: Sequence[Axis], shapes: str) -> None:
         raise ValueError(f"padding must be below 2**31 in size; got {pairs} with {shapes}")
 
 
-@partial(jax.jit, static_argnums=range(2, 12))
-def _conv_general_dilated(lhs: Any, rhs: Any, *arguments: Any) -> jax.Array:
+@partial(jax.jit, static_argnums=range(2, 13))
+def _conv_general_dilated(lhs: Any, rhs: Any, passes: Passes, *arguments: Any) -> jax.Array:
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
     strides, padding, spreads, dilations, numbers, groups, batch_groups, precision, _, sharding = (
         arguments
@@ -297,7 +310,7 @@ def _conv_general_dilated(lhs: Any, rhs: Any, *arguments: Any) -> jax.Array:
     dtype = result.dtype
     if any(d.itemsize == 8 for d in dtypes):
         x, w, dtype = x.astype(np.float64), w.astype(np.float64), np.dtype(np.float64)
-    y = convolve(x, w, None, geometry, dtype, precision).astype(result.dtype)
+    y = convolve(x, w, None, geometry, dtype, precision, passes).astype(result.dtype)
     y = y.reshape([result.shape[i] for i in y_order]).transpose(np.argsort(y_order).tolist())
     y = weak_if_all(y, result)
     return y if sharding is None else jax.sharding.reshard(y, sharding)

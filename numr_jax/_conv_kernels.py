@@ -22,6 +22,28 @@ _HIGHEST = ("highest", "float32", "f32_f32_f32", "f64_f64_f64")  # JAX's names f
 
 # The operands of the kernel that gives each array.
 _OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
+_RANKS = {"y": (3, 4, 1), "x": (3, 4), "w": (3, 3)}
+TARGETS = {"y": "conv", "x": "conv_input_gradient", "w": "conv_weight_gradient"}
+
+
+class Passes:
+    """The three kernels of one back end, by the array that each gives. `kind` lowers them."""
+
+    def __init__(self, kind: type[Kernel]) -> None:
+        self._kernels = {
+            name: kind(
+                target,
+                ranks=_RANKS[name],
+                results=partial(_results, name),
+                reference=partial(_stock, name),
+                jvp=partial(_differentiate, self, name),
+                transpose=partial(_transpose, self, name),
+            )
+            for name, target in TARGETS.items()
+        }
+
+    def __getitem__(self, name: str) -> Kernel:
+        return self._kernels[name]
 
 
 def convolve(
@@ -31,6 +53,7 @@ def convolve(
     geometry: Geometry,
     dtype: np.dtype,
     precision: Any,
+    passes: Passes,
 ) -> jax.Array:
     """The forward pass. Leading axes of `x` are a batch, and `dtype` is the result's."""
     if not is_native_float(dtype):
@@ -52,7 +75,7 @@ def convolve(
     highest = any(getattr(level, "name", str(level)).lower() in _HIGHEST for level in levels)
     biases = [] if bias is None else [bias.astype(_arithmetic_dtype(dtype))]
     params = {"geometry": geometry, "dtype": dtype, "precision": precision, "winograd": not highest}
-    return _KERNELS["y"](x, w, *biases, **params)[0]
+    return passes["y"](x, w, *biases, **params)[0]
 
 
 def _arithmetic_dtype(dtype: np.dtype) -> np.dtype:
@@ -68,11 +91,15 @@ def _results(name: str, *_: Core, geometry: Geometry, dtype: np.dtype, **__: Any
 
 
 def _differentiate(
-    name: str, operands: Sequence[jax.Array], tangents: Sequence[jax.Array | None], **params: Any
+    passes: Passes,
+    name: str,
+    operands: Sequence[jax.Array],
+    tangents: Sequence[jax.Array | None],
+    **params: Any,
 ) -> tuple[Results, Results]:
-    (result,) = _KERNELS[name](*operands, **params)
+    (result,) = passes[name](*operands, **params)
     pairs = [(tangents[0], operands[1]), (operands[0], tangents[1])]
-    terms = [_KERNELS[name](a, b, **params)[0] for a, b in pairs if a is not None and b is not None]
+    terms = [passes[name](a, b, **params)[0] for a, b in pairs if a is not None and b is not None]
     shape, sharding = result.shape, jax.typeof(result).sharding
     spread = partial(
         jnp.broadcast_to, shape=shape, out_sharding=sharding if any(sharding.spec) else None
@@ -84,7 +111,12 @@ def _differentiate(
 
 
 def _transpose(
-    name: str, cotangent: jax.Array, *operands: Any, contracted: int = 0, **params: Any
+    passes: Passes,
+    name: str,
+    cotangent: jax.Array,
+    *operands: Any,
+    contracted: int = 0,
+    **params: Any,
 ) -> Results:
     if contracted:  # the weights' cotangent is shared along the axes that were summed
         cotangent = jnp.expand_dims(cotangent, range(-4 - contracted, -4))
@@ -93,19 +125,19 @@ def _transpose(
     given = [arrays[key] for key in _OPERANDS[linear]]
     params["dtype"] = arrays[linear].dtype
     if linear == "w":
-        result = _weight_gradient(*given, batch=arrays["w"].shape[:-4], **params)
+        result = _weight_gradient(passes, *given, batch=arrays["w"].shape[:-4], **params)
     else:
-        (result,) = _KERNELS[linear](*given, **params)
+        (result,) = passes[linear](*given, **params)
     return [result if key == linear else None for key in _OPERANDS[name]] + [None]
 
 
 def _weight_gradient(
-    x: jax.Array, y: jax.Array, *, batch: tuple[int, ...], **params: Any
+    passes: Passes, x: jax.Array, y: jax.Array, *, batch: tuple[int, ...], **params: Any
 ) -> jax.Array:
     """The kernel itself sums over each axis along which both images vary but weights are shared."""
     shared = [i for i, size in enumerate(batch) if size == 1 and x.shape[i] == y.shape[i]]
     x, y = (jnp.moveaxis(a, shared, range(len(batch) - len(shared), len(batch))) for a in (x, y))
-    return jnp.expand_dims(_KERNELS["w"](x, y, contracted=len(shared), **params)[0], shared)
+    return jnp.expand_dims(passes["w"](x, y, contracted=len(shared), **params)[0], shared)
 
 
 def _stock(
@@ -138,18 +170,4 @@ def _stock(
     return [(gradient[0] if name == "x" else gradient).astype(dtype)]
 
 
-_KERNELS: dict[str, Kernel] = {
-    name: Kernel(
-        target,
-        ranks=ranks,
-        results=partial(_results, name),
-        reference=partial(_stock, name),
-        jvp=partial(_differentiate, name),
-        transpose=partial(_transpose, name),
-    )
-    for name, target, ranks in [
-        ("y", "conv", (3, 4, 1)),
-        ("x", "conv_input_gradient", (3, 4)),
-        ("w", "conv_weight_gradient", (3, 3)),
-    ]
-}
+NATIVE = Passes(Kernel)

@@ -27,6 +27,9 @@ from jax.interpreters import mlir
 from numr_jax._contraction import is_uncut, sum_slices
 from numr_jax._cuda import workspace_per_item
 
+# An FFI target's name, or a stand-in for `jax.ffi.ffi_lowering` that is bound to some other call.
+Target = str | Callable[..., Any]
+
 
 def partition_count(ctx: mlir.LoweringRuleContext) -> int:
     """The number of devices that XLA may spread the operation over."""
@@ -38,7 +41,7 @@ def partition_count(ctx: mlir.LoweringRuleContext) -> int:
 
 
 def call_target(
-    target: str,
+    target: Target,
     *operands: jax.Array,
     results: Sequence[Any],
     batch_rank: int,
@@ -94,7 +97,7 @@ def _call_batch_first(
 
 
 def _emit(
-    target: str,
+    target: Target,
     *operands: jax.Array,
     results: Sequence[ShapedArray],
     batch_rank: int,
@@ -104,7 +107,7 @@ def _emit(
 ) -> Sequence[jax.Array]:
     """On CUDA, a workspace is one more result, which is cut like the others."""
     workspace = []
-    if on_cuda:
+    if on_cuda and isinstance(target, str):
         types = list(map(jax.typeof, operands))
         size = workspace_per_item(target, types, results, attributes, batch_rank, partitions)
         attributes = {**attributes, "workspace": size > 0}
@@ -163,7 +166,7 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_rank: 
 def _lower(
     ctx: mlir.LoweringRuleContext,
     *values: Any,
-    target: str,
+    target: Target,
     results: Sequence[ShapedArray],
     batch_rank: int,
     attributes: Sequence[tuple[str, Any]],
@@ -176,7 +179,8 @@ def _lower(
             "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(batch_rank)}),
             "sdy.sharding_rule": _sharding_rule(operands, results, batch_rank),
         }
-    outputs = jax.ffi.ffi_lowering(target, extra_attributes=partitioning)(
+    lowering = partial(jax.ffi.ffi_lowering, target) if isinstance(target, str) else target
+    outputs = lowering(extra_attributes=partitioning)(
         ctx, *values, **{name: np.int64(value) for name, value in attributes}
     )
     return [

@@ -81,9 +81,13 @@ class Kernel:
         if transpose:
             ad.primitive_transposes[primitive] = partial(self._transpose, transpose)
         partial_eval.dce_rules[primitive] = _drop_unused_results
-        mlir.register_lowering(primitive, mlir.lower_fun(self._stock))
+        self._register_lowerings()
+
+    def _register_lowerings(self) -> None:
+        mlir.register_lowering(self.primitive, mlir.lower_fun(self._stock))
         for platform in ("cpu", "cuda"):
-            mlir.register_lowering(primitive, partial(self._lower, platform), platform=platform)
+            rule = partial(self._lower, platform)
+            mlir.register_lowering(self.primitive, rule, platform=platform)
 
     def __call__(
         self, *operands: jax.Array, wanted: Sequence[bool] = (True,), **params: Any
