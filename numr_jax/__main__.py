@@ -13,6 +13,7 @@ import numr_jax as nx
 from numr_jax._cuda import obstacle
 from numr_jax._library import INSTRUCTION_SET, SUPPORTED_INSTRUCTION_SETS
 from numr_jax._timing import median_seconds
+from numr_jax.webgpu._adapter import describe_adapter
 
 _SECONDS_PER_TIMING = 0.1
 
@@ -33,6 +34,7 @@ def main() -> None:
     print(f"cpu: native kernels for {INSTRUCTION_SET} (this processor runs {supported})")
     reason = obstacle()
     print(f"gpu: {f'stock JAX would run there, as {reason}' if reason else 'native CUDA kernels'}")
+    print(f"webgpu: {describe_adapter()}")
 
     place = f"on the {jax.default_backend().upper()}"
     print(f"\n{place:<34}{'numr_jax':>12}{'stock JAX':>12}{'ratio':>9}")

@@ -1,7 +1,8 @@
 """The table of operations that every test of a transformation runs through."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -134,7 +135,7 @@ def solver(name, ours, stock, *makers):
 TRANSPOSED = {"window_strides": (1, 2), "padding": ((2, 1), (0, 1)), "lhs_dilation": (2, 3)}
 ALL_RESULTS = {"return_index": True, "return_inverse": True, "return_counts": True}
 
-OPS = [
+NATIVE_OPS = [
     like(nx.sort, jnp.sort, "numr_sort", floats(3, 21)),
     like(nx.sort, jnp.sort, "numr_sort", floats(5, 3, 2), axis=0, descending=True),
     like(nx.sort, jnp.sort, "numr_sort", floats(4, 5), axis=None),
@@ -287,11 +288,37 @@ OPS = [
 ]
 
 
+def on_webgpu(op):
+    ours = partial(getattr(nx.webgpu, op.ours.func.__name__), **op.ours.keywords)
+    return replace(op, name=f"webgpu {op.name}", target="numr_webgpu_conv", ours=ours)
+
+
+OPS = NATIVE_OPS + [on_webgpu(op) for op in NATIVE_OPS if op.target == "numr_conv"]
+
+
+def marks_for(name):
+    return [pytest.mark.webgpu] if name.startswith("webgpu") else []
+
+
 def for_ops(ops):
-    return pytest.mark.parametrize("op", ops, ids=lambda op: op.name)
+    cases = [pytest.param(op, id=op.name, marks=marks_for(op.name)) for op in ops]
+    return pytest.mark.parametrize("op", cases)
+
+
+def for_back_ends(*dtypes):
+    """Runs a test with the native convolutions and with WebGPU's, in each dtype that they take."""
+    cases = [
+        pytest.param(name, *dtype, marks=marks_for(name))
+        for name in ("native", "webgpu")
+        for dtype in [[dtype] for dtype in dtypes] or [[]]
+        if (name, *dtype) != ("webgpu", np.float64)
+    ]
+    names = ["back_end", "dtype"] if dtypes else ["back_end"]
+    return pytest.mark.parametrize(names, cases, indirect=["back_end"])
 
 
 every_op = for_ops(OPS)
+native_ops = for_ops(NATIVE_OPS)
 differentiable_ops = for_ops([op for op in OPS if op.differentiable])
 
 
@@ -332,5 +359,11 @@ def compiled_text(function, *inputs):
     return jax.jit(function).lower(*inputs).compile().as_text()
 
 
+def target_calls(target, text):
+    if "webgpu" in target:  # a callback, which only its scope names
+        return len(re.findall(rf'_callback".*op_name="[^"]*\b{target}\b', text))
+    return text.count(f'custom_call_target="{target}"')
+
+
 def kernel_calls(op, text):
-    return text.count(f'custom_call_target="{op.target}"')
+    return target_calls(op.target, text)

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import numr_jax as nx
 from tests.data import FLOATS, as_numbers, assert_identical
+from tests.ops import for_back_ends
 
 pytestmark = pytest.mark.kernels
 
@@ -150,16 +151,17 @@ FEW_CHANNELS = {
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, jnp.bfloat16])
+@for_back_ends(np.float32, np.float64, jnp.bfloat16)
 @pytest.mark.parametrize("name", [*DENSE, *FEW_CHANNELS])
-def test_accuracy(name, dtype, channels_last):
+def test_accuracy(name, dtype, channels_last, back_end):
     x_shape, w_shape, options = (DENSE | FEW_CHANNELS)[name]
     check(x_shape, w_shape, dtype, channels_last, **options)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("name", FEW_CHANNELS)
-def test_small_integers_are_exact(name, channels_last):
+@for_back_ends()
+def test_small_integers_are_exact(name, channels_last, back_end):
     x_shape, w_shape, options = FEW_CHANNELS[name]
     check(x_shape, w_shape, np.float32, channels_last, **options, whole_numbers=True)
 
@@ -173,8 +175,10 @@ def test_the_highest_precision_turns_winograd_off(on_cpu):
         check(x_shape, w_shape, np.float32, True, **options, whole_numbers=True)
 
 
+@for_back_ends()
 @given(st.integers(0, 2**32), st.sampled_from([np.float32, np.float64, np.float16]), st.booleans())
-def test_any_geometry(seed, dtype, channels_last):
+def test_any_geometry(back_end, seed, dtype, channels_last):
+    assume((back_end, dtype) != ("webgpu", np.float64))
     rng = np.random.default_rng(seed)
 
     def some(most, chance=1.0):
@@ -191,7 +195,8 @@ def test_any_geometry(seed, dtype, channels_last):
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("name", ["Winograd", "stem", "transposed", "depthwise", "stencil"])
-def test_a_nan_or_infinity_reaches_only_its_windows(name, poison, channels_last):
+@for_back_ends()
+def test_a_nan_or_infinity_reaches_only_its_windows(name, poison, channels_last, back_end):
     x_shape, w_shape, options = (DENSE | FEW_CHANNELS)[name]
     rng = np.random.default_rng(0)
     x, w = (rng.standard_normal(shape, np.float32) for shape in (x_shape, w_shape))
@@ -210,7 +215,8 @@ def test_a_nan_or_infinity_reaches_only_its_windows(name, poison, channels_last)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_an_infinite_weight_makes_a_nan_of_the_padding(channels_last, on_cpu):
+@for_back_ends()
+def test_an_infinite_weight_makes_a_nan_of_the_padding(channels_last, on_cpu, back_end):
     x, w = np.ones((1, 32, 9, 9), "f4"), np.ones((32, 1, 3, 3), "f4")
     w[..., 0, 0] = np.inf
     expected = np.full(x.shape, np.inf)
@@ -221,7 +227,8 @@ def test_an_infinite_weight_makes_a_nan_of_the_padding(channels_last, on_cpu):
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("groups", [1, 32])
-def test_a_causal_convolution_is_exactly_causal(groups, channels_last):
+@for_back_ends()
+def test_a_causal_convolution_is_exactly_causal(groups, channels_last, back_end):
     rng = np.random.default_rng(0)
     x, w = (
         rng.standard_normal((2, 32, 500), np.float32),
@@ -252,7 +259,8 @@ def test_a_causal_convolution_is_exactly_causal(groups, channels_last):
         *FEW_CHANNELS,
     ],
 )
-def test_bias(name, channels_last):
+@for_back_ends()
+def test_bias(name, channels_last, back_end):
     x_shape, w_shape, options = (DENSE | FEW_CHANNELS)[name]
     x, w, bias = (
         np.zeros(x_shape, np.float32),
@@ -269,7 +277,8 @@ def test_bias(name, channels_last):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:4], ids=str)
-def test_narrow_floats_convert_and_round_once(dtype):
+@for_back_ends()
+def test_narrow_floats_convert_and_round_once(dtype, back_end):
     """Every value, times a factor and plus a bias: the product alone would round, or overflow."""
     x = np.arange(2 ** (8 * dtype.itemsize)).astype(f"u{dtype.itemsize}").view(dtype)
     x = x[~(abs(as_numbers(x)) < 1e-30) | (as_numbers(x) == 0)]  # float32's subnormals are flushed

@@ -8,7 +8,7 @@ from jax import export
 import numr_jax as nx
 from numr_jax import _cuda, _ffi_call
 from numr_jax._library import CUDA_MODULE
-from tests.ops import ON_GPU, every_op
+from tests.ops import ON_GPU, native_ops
 
 pytestmark = pytest.mark.skipif(not CUDA_MODULE, reason="needs a build with NUMR_JAX_CUDA=ON")
 
@@ -35,7 +35,7 @@ def test_without_a_gpu_the_lowering_is_stock():
     assert "@numr_" not in lowered(nx.sort, floats(9))
 
 
-@every_op
+@native_ops
 def test_each_operation_has_a_kernel(op, as_if_on_a_gpu):
     assert f"@{op.target}(" in lowered(op.ours, *op.inputs())
 

@@ -6,7 +6,7 @@ import pytest
 
 import numr_jax as nx
 from tests.data import assert_identical, draw
-from tests.ops import assert_same, every_op, gradient_of, needs_gpu
+from tests.ops import assert_same, every_op, gradient_of, native_ops, needs_gpu
 
 pytestmark = needs_gpu
 
@@ -24,7 +24,7 @@ def test_values_and_gradients(op):
         assert_same(*on_both(gradient_of(jax.vmap(op.ours), batch), *batch), 2e-3)
 
 
-@every_op
+@native_ops
 def test_inside_a_cuda_graph(op):
     """The first call records the graph, and the others replay it on new buffers."""
     options = {

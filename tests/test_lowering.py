@@ -5,7 +5,7 @@ import pytest
 from jax import export
 
 import numr_jax._kernel
-from tests.ops import assert_same, compiled_text, every_op, kernel_calls
+from tests.ops import assert_same, compiled_text, kernel_calls, native_ops
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def without_kernels(monkeypatch):
     jax.clear_caches()
 
 
-@every_op
+@native_ops
 def test_the_stock_lowering_gives_the_same_results(op, without_kernels):
     inputs, batch = op.inputs(), op.batch(2)
     assert kernel_calls(op, compiled_text(op.ours, *inputs)) == 0
@@ -27,13 +27,13 @@ def test_the_stock_lowering_gives_the_same_results(op, without_kernels):
     assert_same(jax.vmap(op.ours, in_axes)(*mapped), jax.vmap(op.stock, in_axes)(*mapped))
 
 
-@every_op
+@native_ops
 def test_a_tpu_gets_no_custom_call(op):
     exported = export.export(jax.jit(op.ours), platforms=["tpu"])(*op.inputs())
     assert "@numr_" not in exported.mlir_module()
 
 
-@every_op
+@native_ops
 def test_export_with_a_symbolic_batch(op, on_cpu):
     (size,) = export.symbolic_shape("size")
     types = [jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for x in op.inputs()]

@@ -52,6 +52,7 @@ def test_the_self_check_runs_from_anywhere(tmp_path):
     process = run_python("-m", "numr_jax", cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     assert f"jax {jax.__version__}" in process.stdout
+    assert "\nwebgpu: " in process.stdout
     assert "top_k" in process.stdout
 
 

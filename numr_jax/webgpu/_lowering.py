@@ -60,7 +60,7 @@ class _WebGpuKernel(Kernel):
             attributes={"contracted": params.get("contracted", 0)},
             on_cuda=False,
         )
-        return mlir.lower_fun(call)(ctx, *values)
+        return mlir.lower_fun(jax.named_call(call, name=self.primitive.name))(ctx, *values)
 
     def _lower_with_copies(self, ctx: Any, *values: Any, geometry: Geometry, **_: Any) -> Any:
         """From an accelerator, JAX brings the operands to the host and takes the result back."""
