@@ -3,34 +3,28 @@
 import argparse
 import math
 import re
-import statistics
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
-from unittest import mock
 
 import jax
-import numpy as np
-from wgpu.backends.wgpu_native import lib
+import jax.numpy as jnp
 
 import numr_jax as nx
 from benchmarks.convolution import Conv
+from benchmarks.webgpu_timestamps import TimedDevice
 from numr_jax._timing import median_seconds
-from numr_jax.webgpu import _lowering
-from numr_jax.webgpu._adapter import describe_adapter, request_adapter
-from numr_jax.webgpu._device import Device
+from numr_jax.webgpu._adapter import describe_adapter
 
-_MOST_TIMESTAMPS = 4096  # in a query set
-_REPEATS = 7
-_TOLERANCE = 1e-4  # on the relative L2 distance from our CPU kernels' results
-
+_LONG_SECONDS = 0.4  # a call that takes longer is timed once
 _LAYER = (256, 256, 3, 3)
 WORKLOADS = [
     *(("dense", Conv((batch, 256, 56, 56), _LAYER)) for batch in (32, 8, 1)),
-    ("dense", Conv((1, 256, 14, 14), _LAYER)),
+    *(("dense", Conv((1, 256, side, side), _LAYER)) for side in (28, 14)),
     ("dense", Conv((1, 64, 14, 14), (64, 64, 3, 3))),
     ("dense", Conv((32, 256, 56, 56), _LAYER, channels_last=True)),
+    ("dense", Conv((8, 256, 56, 56), _LAYER, "bfloat16")),
     ("dense", Conv((8, 256, 56, 56), _LAYER, gradients=True)),
     ("dense", Conv((32, 128, 28, 28), (256, 128, 3, 3), stride=2, gradients=True)),
     ("dense", Conv((32, 64, 56, 56), (64, 64, 3, 3), channels_last=True)),
@@ -46,86 +40,32 @@ WORKLOADS = [
 ]
 
 
-class TimedDevice(Device):
-    """Puts timestamp queries around every dispatch."""
-
-    def __init__(self) -> None:
-        device = request_adapter().request_device_sync(required_features=["timestamp-query"])
-        super().__init__(device)
-        self._queries = device.create_query_set(type="timestamp", count=_MOST_TIMESTAMPS)
-        self._ticks = device.create_buffer(
-            size=8 * _MOST_TIMESTAMPS, usage="QUERY_RESOLVE|COPY_SRC"
-        )
-        self._seconds_per_tick = 1e-9 * lib.wgpuQueueGetTimestampPeriod(device.queue._internal)
-        self._used = 0
-
-    def _begin_pass(self, encoder: Any) -> Any:
-        self._used += 2
-        return encoder.begin_compute_pass(
-            timestamp_writes={
-                "query_set": self._queries,
-                "beginning_of_pass_write_index": self._used - 2,
-                "end_of_pass_write_index": self._used - 1,
-            }
-        )
-
-    def shader_seconds(self, call: Callable[[], object]) -> float:
-        """The median, over several calls, of the time in all of a call's dispatches."""
-
-        def once() -> float:
-            self._used = 0
-            with mock.patch.object(_lowering, "get_device", lambda: self):
-                jax.block_until_ready(call())
-            encoder = self._device.create_command_encoder()
-            encoder.resolve_query_set(self._queries, 0, self._used, self._ticks, 0)
-            self._device.queue.submit([encoder.finish()])
-            ticks = np.frombuffer(self._device.queue.read_buffer(self._ticks), np.int64)
-            return self._seconds_per_tick * np.diff(ticks[: self._used])[::2].sum()
-
-        return statistics.median(once() for _ in range(_REPEATS))
-
-    def memory_ceiling(self) -> float:
-        """The bytes per second that a shader reads and writes as it copies a large buffer."""
-        device, size = self._device, min(4 * self.capacity, 1 << 30)
-        source = """
-            @group(0) @binding(0) var<storage, read> source: array<vec4f>;
-            @group(0) @binding(1) var<storage, read_write> copy: array<vec4f>;
-            @compute @workgroup_size(256) fn main(@builtin(global_invocation_id) id: vec3u) {
-                copy[id.y * 65536u + id.x] = source[id.y * 65536u + id.x];
-            }"""
-        module = device.create_shader_module(code=source)
-        pipeline = device.create_compute_pipeline(layout="auto", compute={"module": module})
-        buffers = [device.create_buffer(size=size, usage="STORAGE") for _ in range(2)]
-        entries = [{"binding": i, "resource": {"buffer": b}} for i, b in enumerate(buffers)]
-        group = device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
-
-        def copy() -> None:
-            encoder = device.create_command_encoder()
-            compute = self._begin_pass(encoder)
-            compute.set_pipeline(pipeline)
-            compute.set_bind_group(0, group)
-            compute.dispatch_workgroups(256, size >> 20)
-            compute.end()
-            device.queue.submit([encoder.finish()])
-
-        return 2 * size / self.shader_seconds(copy)
+def _call_seconds(call: Callable[[], object], budget: float) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    seconds = time.perf_counter() - start
+    return seconds if seconds > _LONG_SECONDS else median_seconds(call, budget)
 
 
 def _row(label: str, conv: Conv, device: TimedDevice, ceiling: float, budget: float) -> str:
     workload = conv.workload(label)
     arrays = jax.device_put(workload.inputs(), jax.devices("cpu")[0])
     on_webgpu = replace(conv, library=nx.webgpu).workload().ours
-    calls = [partial(jax.jit(f), *arrays) for f in (on_webgpu, workload.stock, workload.ours)]
+    functions = on_webgpu, workload.stock, workload.ours
+    calls = [partial(jax.jit(f).lower(*arrays).compile(), *arrays) for f in functions]
     results = jax.tree.leaves(calls[0]())
     for ours, expected in zip(results, jax.tree.leaves(calls[2]()), strict=True):
-        if not np.linalg.norm(ours - expected) < _TOLERANCE * np.linalg.norm(expected):
+        error, size = (
+            jnp.linalg.norm(a.astype(float).ravel()) for a in (ours - expected, expected)
+        )
+        if not error < workload.tolerance * size:
             raise AssertionError(f"{workload.name}: WebGPU and the CPU disagree")
 
     passes = 3 if conv.gradients else 1  # each touches x, w and y once
     operations = passes * 2 * results[0].size * math.prod(conv.w[1:])
-    moved = passes * sum(array.nbytes for array in (*arrays[:2], results[0]))
+    moved = passes * 4 * sum(array.size for array in (*arrays[:2], results[0]))
+    webgpu, stock, native = (_call_seconds(call, budget) for call in calls)
     shaders = device.shader_seconds(calls[0])
-    webgpu, stock, native = (median_seconds(call, budget) for call in calls)
     cells = [
         workload.name,
         f"{operations / 1e9:.3g}",
@@ -146,7 +86,8 @@ def main() -> None:
 
     device = TimedDevice()
     ceiling = device.memory_ceiling()
-    print(f"{describe_adapter()}; memory ceiling {ceiling / 1e9:.0f} GB/s\n")
+    print(describe_adapter())
+    print(f"ceilings: {device.arithmetic_ceiling / 1e12:.3g} TFLOP/s, {ceiling / 1e9:.0f} GB/s\n")
     shaders = "shaders, ms | TFLOP/s | of memory ceiling"
     print(f"| workload | GFLOP | {shaders} | call, ms | over stock JAX | over numr_jax |")
     print("| --- " * 8 + "|")

@@ -293,7 +293,8 @@ def on_webgpu(op):
     return replace(op, name=f"webgpu {op.name}", target="numr_webgpu_conv", ours=ours)
 
 
-OPS = NATIVE_OPS + [on_webgpu(op) for op in NATIVE_OPS if op.target == "numr_conv"]
+# Between them these two have a bias, both layouts, strides and input dilation.
+OPS = NATIVE_OPS + [on_webgpu(op) for op in NATIVE_OPS if op.name.startswith(("conv2d", "conv_"))]
 
 
 def marks_for(name):
@@ -305,19 +306,14 @@ def for_ops(ops):
     return pytest.mark.parametrize("op", cases)
 
 
-def for_back_ends(*dtypes):
-    """Runs a test with the native convolutions and with WebGPU's, in each dtype that they take."""
-    cases = [
-        pytest.param(name, *dtype, marks=marks_for(name))
-        for name in ("native", "webgpu")
-        for dtype in [[dtype] for dtype in dtypes] or [[]]
-        if (name, *dtype) != ("webgpu", np.float64)
-    ]
-    names = ["back_end", "dtype"] if dtypes else ["back_end"]
-    return pytest.mark.parametrize(names, cases, indirect=["back_end"])
+def for_back_ends(*names):
+    """Runs a test with each of these back ends' convolutions behind the names in `nx`."""
+    cases = [pytest.param(name, marks=marks_for(name)) for name in names]
+    return pytest.mark.parametrize("back_end", cases, indirect=True)
 
 
 every_op = for_ops(OPS)
+both_back_ends = for_back_ends("native", "webgpu")
 native_ops = for_ops(NATIVE_OPS)
 differentiable_ops = for_ops([op for op in OPS if op.differentiable])
 

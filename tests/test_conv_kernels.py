@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 import numr_jax as nx
 from tests.data import FLOATS, as_numbers, assert_identical
-from tests.ops import for_back_ends
+from tests.ops import both_back_ends
 
 pytestmark = pytest.mark.kernels
 
@@ -151,16 +151,16 @@ FEW_CHANNELS = {
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@for_back_ends(np.float32, np.float64, jnp.bfloat16)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, jnp.bfloat16])
 @pytest.mark.parametrize("name", [*DENSE, *FEW_CHANNELS])
-def test_accuracy(name, dtype, channels_last, back_end):
+def test_accuracy(name, dtype, channels_last):
     x_shape, w_shape, options = (DENSE | FEW_CHANNELS)[name]
     check(x_shape, w_shape, dtype, channels_last, **options)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("name", FEW_CHANNELS)
-@for_back_ends()
+@both_back_ends
 def test_small_integers_are_exact(name, channels_last, back_end):
     x_shape, w_shape, options = FEW_CHANNELS[name]
     check(x_shape, w_shape, np.float32, channels_last, **options, whole_numbers=True)
@@ -175,10 +175,7 @@ def test_the_highest_precision_turns_winograd_off(on_cpu):
         check(x_shape, w_shape, np.float32, True, **options, whole_numbers=True)
 
 
-@for_back_ends()
-@given(st.integers(0, 2**32), st.sampled_from([np.float32, np.float64, np.float16]), st.booleans())
-def test_any_geometry(back_end, seed, dtype, channels_last):
-    assume((back_end, dtype) != ("webgpu", np.float64))
+def check_random_geometry(seed, dtype, channels_last):
     rng = np.random.default_rng(seed)
 
     def some(most, chance=1.0):
@@ -192,10 +189,15 @@ def test_any_geometry(back_end, seed, dtype, channels_last):
     check(x_shape, w_shape, dtype, channels_last, stride, padding, dilation, spread)
 
 
+@given(st.integers(0, 2**32), st.sampled_from([np.float32, np.float64, np.float16]), st.booleans())
+def test_any_geometry(seed, dtype, channels_last):
+    check_random_geometry(seed, dtype, channels_last)
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("name", ["Winograd", "stem", "transposed", "depthwise", "stencil"])
-@for_back_ends()
+@both_back_ends
 def test_a_nan_or_infinity_reaches_only_its_windows(name, poison, channels_last, back_end):
     x_shape, w_shape, options = (DENSE | FEW_CHANNELS)[name]
     rng = np.random.default_rng(0)
@@ -215,7 +217,7 @@ def test_a_nan_or_infinity_reaches_only_its_windows(name, poison, channels_last,
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@for_back_ends()
+@both_back_ends
 def test_an_infinite_weight_makes_a_nan_of_the_padding(channels_last, on_cpu, back_end):
     x, w = np.ones((1, 32, 9, 9), "f4"), np.ones((32, 1, 3, 3), "f4")
     w[..., 0, 0] = np.inf
@@ -227,7 +229,7 @@ def test_an_infinite_weight_makes_a_nan_of_the_padding(channels_last, on_cpu, ba
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("groups", [1, 32])
-@for_back_ends()
+@both_back_ends
 def test_a_causal_convolution_is_exactly_causal(groups, channels_last, back_end):
     rng = np.random.default_rng(0)
     x, w = (
@@ -259,7 +261,7 @@ def test_a_causal_convolution_is_exactly_causal(groups, channels_last, back_end)
         *FEW_CHANNELS,
     ],
 )
-@for_back_ends()
+@both_back_ends
 def test_bias(name, channels_last, back_end):
     x_shape, w_shape, options = (DENSE | FEW_CHANNELS)[name]
     x, w, bias = (
@@ -277,7 +279,7 @@ def test_bias(name, channels_last, back_end):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:4], ids=str)
-@for_back_ends()
+@both_back_ends
 def test_narrow_floats_convert_and_round_once(dtype, back_end):
     """Every value, times a factor and plus a bias: the product alone would round, or overflow."""
     x = np.arange(2 ** (8 * dtype.itemsize)).astype(f"u{dtype.itemsize}").view(dtype)

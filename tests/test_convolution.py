@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import numr_jax as nx
 from tests.data import draw
-from tests.ops import assert_same, compiled_text, for_back_ends, gradient_of, target_calls
+from tests.ops import assert_same, both_back_ends, compiled_text, gradient_of, target_calls
 from tests.test_sharding import make_mesh, place
 
 PASSES = ["conv", "conv_input_gradient", "conv_weight_gradient"]
@@ -37,7 +37,7 @@ def kernels_in(text):
         (np.array([[1, 0], [2, 3]]), [(1, 0), (2, 3)]),
     ],
 )
-@for_back_ends()
+@both_back_ends
 def test_forms_of_padding(padding, pairs, back_end):
     x, w = normal(1, 2, 7, 8), normal(3, 2, 3, 3)
     assert_same(
@@ -49,21 +49,21 @@ def test_forms_of_padding(padding, pairs, back_end):
 @pytest.mark.parametrize(
     ("padding", "pair"), [((1, 2), (1, 2)), ([(1, 2)], (1, 2)), ((3,), (3, 3)), ("causal", (4, 0))]
 )
-@for_back_ends()
+@both_back_ends
 def test_forms_of_padding_in_one_dimension(padding, pair, back_end):
     x, w = normal(1, 2, 9), normal(3, 2, 3)
     expected = lax.conv_general_dilated(x, w, (1,), [pair], rhs_dilation=(2,))
     assert_same(nx.conv1d(x, w, padding=padding, dilation=2), expected)
 
 
-@for_back_ends()
+@both_back_ends
 def test_cropping_one_side_and_padding_the_other(back_end):
     x = normal(1, 15, 6, 8)
     y = nx.conv2d(x, np.eye(15, dtype="f4")[..., None, None], padding=(0, (-5, 1)))
     np.testing.assert_array_equal(y, np.pad(x[..., 5:], [(0, 0)] * 3 + [(0, 1)]))
 
 
-@for_back_ends()
+@both_back_ends
 def test_any_number_of_batch_axes(back_end):
     x, w = normal(2, 3, 4, 5, 6), normal(2, 4, 2, 2)
     flat = nx.conv2d(x.reshape(6, 4, 5, 6), w)
@@ -84,7 +84,7 @@ def test_any_number_of_batch_axes(back_end):
         ((1, 2, 0), (3, 2, 2), 2, (1, 3, 3)),
     ],
 )
-@for_back_ends()
+@both_back_ends
 def test_empty_arrays(x_shape, w_shape, padding, y_shape, back_end):
     x, w, bias = jnp.ones(x_shape), jnp.ones(w_shape), jnp.full(w_shape[:1], 7.0)
     y, pull_back = jax.vjp(lambda x, w: nx.conv1d(x, w, bias, padding=padding), x, w)
@@ -100,7 +100,7 @@ def test_empty_arrays(x_shape, w_shape, padding, y_shape, back_end):
         ("complex64", "float32", "complex64", False),
     ],
 )
-@for_back_ends()
+@both_back_ends
 def test_mixed_dtypes_promote(x_dtype, w_dtype, result, native, back_end):
     arrays = jnp.array([[1, 2, 3]], x_dtype), jnp.array([[[1, 2]]], w_dtype), jnp.array([1], "int8")
     y = nx.conv1d(*arrays)
@@ -108,7 +108,7 @@ def test_mixed_dtypes_promote(x_dtype, w_dtype, result, native, back_end):
     assert kernels_in(compiled_text(nx.conv1d, *arrays))[0] == native
 
 
-@for_back_ends()
+@both_back_ends
 def test_weak_types_are_kept(back_end):
     x, w = jnp.full((1, 1, 3), 1.0), jnp.full((1, 1, 2), 2.0)
     assert nx.conv1d(x, w, w[0, 0, :1]).weak_type
@@ -146,7 +146,7 @@ GENERAL = {
 
 
 @pytest.mark.parametrize(("x_shape", "w_shape", "options"), GENERAL.values(), ids=GENERAL)
-@for_back_ends()
+@both_back_ends
 def test_as_in_lax(x_shape, w_shape, options, back_end):
     inputs = normal(*x_shape), normal(*w_shape)
     options = {"window_strides": [1] * (len(x_shape) - 2), "padding": "SAME"} | options
@@ -167,13 +167,13 @@ def test_preferred_element_type(dtype, preferred):
     assert (y.dtype, y.tolist()) == (preferred, [[[16132]]])
 
 
-@for_back_ends()
+@both_back_ends
 def test_the_gradient_of_a_half_precision_bias_is_summed_widely(back_end):
     x, w = jnp.zeros((1, 1, 4096), "bfloat16"), jnp.zeros((1, 1, 1), "bfloat16")
     assert jax.grad(lambda b: nx.conv1d(x, w, b).astype("f4").sum())(w[0, 0]).tolist() == [4096]
 
 
-@for_back_ends()
+@both_back_ends
 def test_shared_weights_get_no_gradient_per_example(back_end):
     x, w = normal(77, 1, 2, 5), normal(3, 2, 2)
     gradient = jax.grad(lambda w, x: jax.vmap(nx.conv1d, (0, None))(x, w).sum())
@@ -182,7 +182,7 @@ def test_shared_weights_get_no_gradient_per_example(back_end):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@for_back_ends()
+@both_back_ends
 def test_data_parallel_gradients(kind, dtype, back_end):
     inputs = [jnp.asarray(a, dtype) for a in (normal(8, 6, 6, 3), normal(3, 3, 3, 4), normal(4))]
     gradient = gradient_of(lambda *a: nx.conv2d(*a, channels_last=True).astype("f4"), inputs)
@@ -197,7 +197,7 @@ def test_data_parallel_gradients(kind, dtype, back_end):
     assert_same(widen(actual), widen(expected), 10 * float(jnp.finfo(dtype).eps) + 1e-5)
 
 
-@for_back_ends()
+@both_back_ends
 def test_an_uneven_batch_is_not_gathered_for_the_weight_gradient(back_end):
     mesh, (x, w) = make_mesh(AxisType.Auto), (normal(7, 2, 9), normal(3, 2, 2))
 
@@ -210,7 +210,7 @@ def test_an_uneven_batch_is_not_gathered_for_the_weight_gradient(back_end):
         assert_same(jax.jit(jax.grad(loss))(w, x), expected)
 
 
-@for_back_ends()
+@both_back_ends
 def test_out_sharding(back_end):
     mesh, (x, w) = make_mesh(AxisType.Explicit), (normal(4, 4, 6), normal(8, 4, 2))
     with jax.set_mesh(mesh):
@@ -244,7 +244,7 @@ def check_training(make_model):
     assert_same(*trained)
 
 
-@for_back_ends()
+@both_back_ends
 def test_flax_linen_trains_through_the_hook(on_cpu, back_end):
     def make_model(hook):
         model = nn.Sequential([nn.Conv(16, **layer, conv_general_dilated=hook) for layer in LAYERS])
@@ -297,13 +297,13 @@ X, W = np.zeros((1, 4, 5, 5), "f4"), np.zeros((6, 4, 3, 3), "f4")
         (lambda: nx.conv_general_dilated(X, W[:, :3], (1, 1), "SAME"), "feature dimension"),
     ],
 )
-@for_back_ends()
+@both_back_ends
 def test_errors_name_the_cause(call, message, back_end):
     with pytest.raises(ValueError, match=message):
         call()
 
 
-@for_back_ends()
+@both_back_ends
 def test_floats_are_refused_after_a_call_with_equal_ints(back_end):
     nx.conv2d(X, W, stride=1, padding=1, dilation=1, groups=1)
     for name in ("stride", "padding", "dilation", "groups"):

@@ -8,8 +8,11 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import numr_jax as nx
 from numr_jax.webgpu import _device, _pieces
@@ -17,14 +20,12 @@ from numr_jax.webgpu._adapter import describe_adapter, get_device, request_adapt
 from numr_jax.webgpu._lowering import WEBGPU
 from tests import test_conv_kernels as convolving
 from tests.data import assert_identical
-from tests.ops import assert_same, compiled_text, gradient_of, stock_conv
+from tests.ops import assert_same, compiled_text, for_back_ends, gradient_of, stock_conv
 from tests.test_convolution import normal
 from tests.test_runtime import linux_only, run_script
 
 needs_adapter = pytest.mark.webgpu
-on_webgpu = pytest.mark.parametrize(
-    "back_end", [pytest.param("webgpu", marks=needs_adapter)], indirect=True
-)
+on_webgpu = for_back_ends("webgpu")
 both_layouts = pytest.mark.parametrize("channels_last", [False, True])
 
 
@@ -53,6 +54,20 @@ def check_listed(name, channels_last, **more):
 @pytest.mark.parametrize("name", nx.webgpu.__all__)
 def test_the_signatures_are_the_native_ones(name):
     assert inspect.signature(getattr(nx.webgpu, name)) == inspect.signature(getattr(nx, name))
+
+
+@on_webgpu
+@both_layouts
+@pytest.mark.parametrize("name", convolving.DENSE | convolving.FEW_CHANNELS)
+def test_accuracy(name, channels_last, back_end):
+    check_listed(name, channels_last)
+
+
+@on_webgpu
+@settings(max_examples=settings().max_examples // 2)  # each compiles three shaders
+@given(st.integers(0, 2**32), st.sampled_from(["float32", "float16", "bfloat16"]), st.booleans())
+def test_any_geometry(back_end, seed, dtype, channels_last):
+    convolving.check_random_geometry(seed, jnp.dtype(dtype), channels_last)
 
 
 @on_webgpu
@@ -212,13 +227,14 @@ def test_many_independent_calls_in_one_program_finish():
 def test_the_interpreter_exits_with_calls_under_way():
     script = """
         import threading
-        x, w = jnp.ones((4, 1, 500_000)), jnp.ones((1, 1, 3))
-        def start():
-            y = x
-            for _ in range(8):
+        jax.config.update("jax_num_cpu_devices", 2)
+        halves = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
+        x, w = jnp.ones((2, 1, 2_000_000), device=halves), jnp.ones((1, 1, 3))
+        def start(y):  # on several devices, JAX does not wait for a call
+            for _ in range(6):
                 y = nx.webgpu.conv1d(y, w, padding="same")
-        start()
-        threading.Thread(target=start).start()
+        start(x)
+        threading.Thread(target=start, args=[x]).start()
         print("leaving")
     """
     assert run_script(script) == "leaving\n"

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from numr_jax.webgpu._host_copy import in_parts
+from numr_jax.webgpu._host_copy import copy
 from numr_jax.webgpu._pieces import Piece
 from numr_jax.webgpu._problem import ceil_div
 from numr_jax.webgpu._shaders import Dispatch
@@ -98,9 +98,12 @@ class Device:
         staging = self._buffer(f"upload {side}", sum(sizes), _UPLOAD)
         if staging.map_state == "unmapped":
             self._map((staging, "WRITE"))
+        # The public `write_mapped` holds the GIL as it copies, which triples the upload's time.
+        mapped = np.frombuffer(staging._experimental_get_mapped_range(), np.float32)
         start = 0
         for (name, array), size in zip(arrays.items(), sizes, strict=True):
-            in_parts(functools.partial(_write, staging, start, array.reshape(-1)), array.size)
+            part = mapped[start : start + array.size]
+            copy(part.view(np.uint32) if name == "launch" else part, array.reshape(-1))
             target = self._buffer(name, array.size)
             encoder.copy_buffer_to_buffer(staging, start * _BYTES, target, 0, array.size * _BYTES)
             start += size
@@ -127,17 +130,15 @@ class Device:
         return encoder.begin_compute_pass()
 
     def _wait_for(self, piece: Piece, side: int) -> None:
-        requests = [(self._buffers[f"upload {side}"], "WRITE")]
-        if piece.download is not None:
-            requests.append((self._buffers[f"download {side}"], "READ"))
-        self._map(*reversed(requests))
+        """Maps the piece's staging buffers: one to be read, the other for a later piece."""
+        reads = [] if piece.download is None else [(self._buffers[f"download {side}"], "READ")]
+        self._map(*reads, (self._buffers[f"upload {side}"], "WRITE"))
 
     def _download(self, piece: Piece, side: int) -> None:
         if piece.download is None:
             return
         staging, target = self._buffers[f"download {side}"], piece.download.reshape(-1)
-        source = np.frombuffer(staging.read_mapped(0, target.size * _BYTES, copy=False), np.float32)
-        in_parts(lambda part: np.copyto(target[part], source[part], "unsafe"), target.size)
+        copy(target, np.frombuffer(staging.read_mapped(copy=False), np.float32, target.size))
         staging.unmap()
 
     def _map(self, *requests: tuple[Any, str]) -> None:
@@ -177,8 +178,3 @@ class Device:
                 "entry_point": "main",
             },
         )
-
-
-def _write(staging: Any, start: int, array: np.ndarray, part: slice) -> None:
-    data = array[part] if array.itemsize == _BYTES else array[part].astype(np.float32)
-    staging.write_mapped(data, (start + part.start) * _BYTES)

@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import os
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
@@ -15,13 +14,14 @@ _HUGE_PAGE = 2 << 20  # bytes
 _POOL = ThreadPoolExecutor(_THREADS, "numr_jax.webgpu")
 
 
-def in_parts(copy: Callable[[slice], None], size: int) -> None:
-    """Calls `copy` on slices that cover `size` elements. None is running when this ends."""
+def copy(target: np.ndarray, source: np.ndarray) -> None:
+    """Copies a vector, in `target`'s dtype. No thread outlasts this, even on an error."""
+    size = len(source)
     step = max(-(-size // (_THREADS * _LEAST_PART)), 1) * _LEAST_PART
 
     def copy_from(start: int) -> None:
         with np.errstate(all="ignore"):  # rounding to a narrow float may overflow
-            copy(slice(start, min(start + step, size)))
+            np.copyto(target[start : start + step], source[start : start + step], "unsafe")
 
     started: list[Future[None]] = []
     try:
@@ -29,6 +29,7 @@ def in_parts(copy: Callable[[slice], None], size: int) -> None:
             try:
                 started.append(_POOL.submit(copy_from, start))
             except RuntimeError:  # the pool closes at exit, before JAX has finished its calls
+                _POOL.shutdown()  # if it only failed to start a thread, the part is still queued
                 copy_from(start)
         copy_from(0)
     finally:

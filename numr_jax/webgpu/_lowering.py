@@ -19,6 +19,7 @@ from numr_jax._conv_kernels import TARGETS, Passes
 from numr_jax._ffi_call import call_target, partition_count
 from numr_jax._kernel import Kernel
 from numr_jax.webgpu._adapter import get_device
+from numr_jax.webgpu._exit import finish_programs_at_exit
 from numr_jax.webgpu._host_copy import prefer_huge_pages
 from numr_jax.webgpu._pieces import cut_into_pieces
 from numr_jax.webgpu._problem import state_problem
@@ -46,6 +47,7 @@ class _WebGpuKernel(Kernel):
     def _lower(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
         if any(aval.size == 0 for aval in (*ctx.avals_in, *ctx.avals_out)):  # nothing to multiply
             return mlir.lower_fun(self._stock)(ctx, *values, **params)
+        finish_programs_at_exit()
         lower = self._lower_in_place if platform == "cpu" else self._lower_with_copies
         return lower(ctx, *values, **params)
 

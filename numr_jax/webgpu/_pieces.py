@@ -14,6 +14,7 @@ from numr_jax.webgpu._problem import Problem, ceil_div
 from numr_jax.webgpu._shaders import Dispatch, Launch, plan_dispatches
 
 _PIECE_SIZE = 8 << 20  # elements of each array: enough to fill a large GPU, and 32 MB to keep
+_PIECE_PRODUCTS = 1 << 35  # a slow GPU does these well before a desktop's watchdog resets it
 _OPERAND_BUFFERS = ("first", "second", "bias")
 
 
@@ -46,11 +47,12 @@ def cut_into_pieces(
     """No array may be empty, and one image or set of weights must fit `capacity` elements."""
     arrays = _as_items_and_images(problem, operands, result)
     items, images = len(arrays[0].own_items), arrays[0].data.shape[1]
-    room = min(_PIECE_SIZE, capacity)
+    room = min(_PIECE_SIZE, _PIECE_PRODUCTS // problem.window, capacity)
     image_step = _even_step(images, room // max(problem.x.outer, problem.y.outer))
     item_size = max(array.data[0].size for array in arrays)
     item_step = _even_step(items, room // item_size)
 
+    has_bias = len(operands) > 2
     held: dict[str, np.ndarray] = {}
     for item in range(0, items, item_step):
         for image in range(0, images, image_step):
@@ -60,13 +62,15 @@ def cut_into_pieces(
             )
             steps = [part[0].size if len(part) > 1 else 0 for part in inputs]
             launch = Launch(
-                len(output),
-                inputs[0].shape[1],
-                *[*steps, 0][:3],
+                items=len(output),
+                images=inputs[0].shape[1],
+                first_step=steps[0],
+                second_step=steps[1],
+                bias_step=steps[2] if has_bias else 0,
                 result_step=output[0].size,
                 accumulates=problem.is_weight_gradient and image > 0,
             )
-            fields, dispatches = plan_dispatches(problem, launch, len(inputs) > 2, capacity)
+            fields, dispatches = plan_dispatches(problem, launch, has_bias, capacity)
             needed = dict(zip(_OPERAND_BUFFERS, inputs, strict=False))
             uploads = {name: a for name, a in needed.items() if not _is_same(a, held.get(name))}
             held = needed
@@ -92,12 +96,13 @@ def _as_items_and_images(
             item_rank -= 1
         image_ranks = [len(batch)] * len(arrays)
 
+    items = batch[:item_rank]
+
     def flatten(array: np.ndarray, image_rank: int) -> _Array:
         own = array.shape[:item_rank]
         data = array.reshape(math.prod(own), math.prod(array.shape[item_rank:image_rank]), -1)
         return _Array(data, np.broadcast_to(np.arange(len(data)).reshape(own), items).ravel())
 
-    items = batch[:item_rank]
     return list(map(flatten, arrays, image_ranks))
 
 

@@ -9,7 +9,10 @@ from numr_jax.webgpu._problem import Problem, ceil_div
 from numr_jax.webgpu._source import Shader
 
 _THREADS = 256  # the most in a workgroup that every adapter allows
-_BUSY_THREADS = 1 << 16  # fewer leave a large GPU idle, so sums are then cut into slices
+# With fewer threads than a large GPU holds, sums are cut into slices. It holds fewer of the dense
+# shader's, which need more registers.
+_BUSY_DENSE_THREADS = 1 << 16
+_BUSY_DEPTHWISE_THREADS = 1 << 18
 _SHORTEST_SLICE = 128  # products; a shorter slice costs more to store and add than it gains
 _LONGEST_SLICE = 8192  # products; float32 sums this many with an error near 1e-6
 _SLICES_PER_LANE = 8  # in sum.wgsl, before it pays to share an element among more threads
@@ -67,10 +70,10 @@ def plan_dispatches(
     if _has_small_groups(problem):
         if problem.rows.output < min(_CONTIGUOUS_STRIP, problem.columns.output):
             problem = problem.with_axes_exchanged()  # strips run down the rows
-        choice = _depthwise(problem, launch)
+        choice, busy = _depthwise(problem, launch), _BUSY_DEPTHWISE_THREADS
     else:
-        choice = _dense(problem, launch)
-    to_fill = min(_BUSY_THREADS // choice.threads, choice.depth // _SHORTEST_SLICE)
+        choice, busy = _dense(problem, launch), _BUSY_DENSE_THREADS
+    to_fill = min(busy // choice.threads, choice.depth // _SHORTEST_SLICE)
     slices = max(ceil_div(choice.depth, _LONGEST_SLICE), to_fill)
     slices = min(slices, capacity // launch.result_size)
     lanes = min(_power_of_two(ceil_div(slices, _SLICES_PER_LANE)), _THREADS)
