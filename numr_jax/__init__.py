@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from numr_jax._accelerate import accelerate, explain
 from numr_jax._bincount import bincount
 from numr_jax._conv import conv1d, conv2d, conv_general_dilated, depthwise_conv2d
 from numr_jax._nonzero import argwhere, count_nonzero, flatnonzero, nonzero, unravel_index
@@ -26,6 +27,7 @@ from numr_jax._unique import count_unique, unique
 from numr_jax._where import where
 
 __all__ = [
+    "accelerate",
     "apply_lu_permutation",
     "argsort",
     "argwhere",
@@ -40,6 +42,7 @@ __all__ = [
     "depthwise_conv2d",
     "det",
     "det_from_lu",
+    "explain",
     "flatnonzero",
     "forward_sub",
     "inv",
