@@ -1,6 +1,6 @@
 """Times shaders by timestamp queries, at the GPU's working clock.
 
-A GPU that mostly waits for transfers lowers its clock: an H100's shaders then take five times as
+A GPU that mostly waits for transfers lowers its clock: shaders on an idling H100 took five times as
 long. So each timed dispatch follows a spin of arithmetic, whose own time shows what the clock is.
 """
 

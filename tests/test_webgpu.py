@@ -171,6 +171,13 @@ def test_sliced_sums_repeat_to_the_bit():
 
 
 @needs_adapter
+def test_accelerate_leaves_the_calls_on_webgpu(dispatches):
+    x, w = normal(2, 3, 50), normal(4, 3, 2)
+    assert_same(nx.accelerate(nx.webgpu.conv1d)(x, w), stock_conv(x, w))
+    assert shaders_in(dispatches) == ["depthwise"]
+
+
+@needs_adapter
 def test_the_lowering_for_accelerators(monkeypatch, dispatches):
     for name in "yxw":
         monkeypatch.setattr(WEBGPU[name], "_lower_in_place", WEBGPU[name]._lower_with_copies)

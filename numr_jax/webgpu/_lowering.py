@@ -39,6 +39,9 @@ class _WebGpuKernel(Kernel):
         _check(params["geometry"], [params["dtype"], *(operand.dtype for operand in operands)])
         return super().__call__(*operands, **params)
 
+    def obstacle(self, equation: Any, platform: str) -> None:
+        """The shaders run whichever platform holds the arrays."""
+
     def _register_lowerings(self) -> None:
         for platform in (None, "cpu"):
             rule = partial(self._lower, platform)
