@@ -5,6 +5,7 @@ it too, and differentiation keeps it. So the function is traced again, as it is 
 and only a jaxpr that reads the same is taken for it.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
@@ -88,14 +89,14 @@ def recognise(eqn: JaxprEqn, trace: Callable[..., Any]) -> Replacement | None:
         return None
     if name == "det" and volume(avals[0].shape[-1:]) <= _LARGEST_FORMULA:
         return None
-    text = str(eqn.params["jaxpr"])
+    text = _text(eqn)
     for depth, whole in product(range(_MOST_VMAPS + 1), wholes):
         for levels in _ways_to_map(avals, whole.ranks, depth):
             try:
                 eqns = trace(_mapped(whole.stock, levels), avals).eqns
             except (TypeError, ValueError):  # the function refuses these shapes
                 continue
-            if len(eqns) == 1 and str(eqns[0].params.get("jaxpr")) == text:
+            if len(eqns) == 1 and _text(eqns[0]) == text:
                 worth = (
                     volume(types_of(eqn.outvars)[0].shape) / LEAST_QUERIES
                     if name == "searchsorted"
@@ -104,6 +105,11 @@ def recognise(eqn: JaxprEqn, trace: Callable[..., Any]) -> Replacement | None:
                 ours = _mapped(whole.ours, levels)
                 return Replacement(lambda *arrays, ours=ours: jax.tree.leaves(ours(*arrays)), worth)
     return None
+
+
+def _text(eqn: JaxprEqn) -> str:
+    """Without the record that a scan keeps of the transformations that it went through."""
+    return re.sub(r"ft_(in|out)=.*", "", str(eqn.params.get("jaxpr")))
 
 
 def _ways_to_map(avals: Sequence[Any], ranks: Sequence[int], depth: int) -> Iterator[list[InAxes]]:
