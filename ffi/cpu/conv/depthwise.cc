@@ -12,10 +12,11 @@ namespace numr {
 namespace {
 
 // A box, its copy and the next box share the L2 cache. Smaller ones cost more in set-up.
-constexpr int64_t kPlanarBoxBytes = 48 << 10;
-constexpr int64_t kBoxBytes = 96 << 10;
+constexpr int64_t kCacheScale = kVectorBytes == 64 ? 2 : 1;  // those processors have 1 MB or more
+constexpr int64_t kPlanarBoxBytes = kCacheScale * 48 << 10;
+constexpr int64_t kBoxBytes = kCacheScale * 96 << 10;
 // A larger window copies more around each box, and has the time to fetch a larger one.
-constexpr int64_t kWideWindowBoxBytes = 192 << 10, kWideWindowReach = 4;
+constexpr int64_t kWideWindowBoxBytes = kCacheScale * 192 << 10, kWideWindowReach = 4;
 constexpr int64_t kMostRunsPerSum = 256;  // in one box, as its rounding error grows with them
 
 template <typename T>

@@ -91,7 +91,6 @@ void RunAll(Slide& shared, const Runs<T>& given) {
   for (; runs.repeats > 0; --runs.repeats) {
     for (int64_t v = 0; v * kLanes<T> < runs.width; ++v) {
       const int64_t first = VectorStart<T>(v, runs.width);
-      slide.ahead[0].Step(), slide.ahead[1].Step();
       using Int = IntegerOf<T>;
       const Vec<Int> lanes = Iota<Int>();
       const Vec<Int> present = kSpread
@@ -99,30 +98,34 @@ void RunAll(Slide& shared, const Runs<T>& given) {
                                          Int(runs.column + first * kSpread)
                                    : (lanes >= Int(v * kLanes<T> - first + runs.first_lane)) &
                                          (lanes < Int(std::min<int64_t>(runs.width, kLanes<T>)));
-      const T* const x = runs.x + first * std::max(kSpread, 1);
+      const T* x = runs.x + first * std::max(kSpread, 1);
+      T* out = runs.y + first;
       T* const w = runs.w + (kGradient ? first * runs.w_stride / kLanes<T> : v * runs.w_stride);
-      Vec<T> y[kRun];
-      if constexpr (kGradient) {
-        Walk<kRun>(runs.y + first, slide.y_step, [&](auto j, T* at) NUMR_INLINE_LAMBDA {
-          y[j] = !kClipped || j < runs.count ? Load(at) : Vec<T>{};
-        });
-      } else {
-        const Vec<T> bias = Load(runs.bias + (runs.w_stride ? first : 0));
-        Unroll<kRun>([&](auto j) NUMR_INLINE_LAMBDA { y[j] = bias; });
-      }
-      for (const Chain& chain : slide.chains) {
-        constexpr int kFewer = std::max(kTaps - 1, 1);
-        if (kTaps == 1 || chain.taps == kTaps) [[likely]] {
-          RunChain<kGradient, kClipped, kSpread, kTaps>(slide, runs, chain, x, w, present, y);
+      for (int64_t line = 0; line < runs.lines; ++line, x += slide.x_line, out += slide.y_line) {
+        slide.ahead[0].Step(), slide.ahead[1].Step();
+        Vec<T> y[kRun];
+        if constexpr (kGradient) {
+          Walk<kRun>(out, slide.y_step, [&](auto j, T* at) NUMR_INLINE_LAMBDA {
+            y[j] = !kClipped || j < runs.count ? Load(at) : Vec<T>{};
+          });
         } else {
-          RunChain<kGradient, kClipped, kSpread, kFewer>(slide, runs, chain, x, w, present, y);
+          const Vec<T> bias = Load(runs.bias + (runs.w_stride ? first : 0));
+          Unroll<kRun>([&](auto j) NUMR_INLINE_LAMBDA { y[j] = bias; });
         }
-      }
-      if constexpr (!kGradient) {
-        Walk<kRun>(runs.y + first, slide.y_step, [&](auto j, T* at) NUMR_INLINE_LAMBDA {
-          if constexpr (kSpread == 2) y[j] = Shuffle<LaneOfOutput<T>>(y[j], y[j]);
-          if (!kClipped || j < runs.count) Store(at, y[j]);
-        });
+        for (const Chain& chain : slide.chains) {
+          constexpr int kFewer = std::max(kTaps - 1, 1);
+          if (kTaps == 1 || chain.taps == kTaps) [[likely]] {
+            RunChain<kGradient, kClipped, kSpread, kTaps>(slide, runs, chain, x, w, present, y);
+          } else {
+            RunChain<kGradient, kClipped, kSpread, kFewer>(slide, runs, chain, x, w, present, y);
+          }
+        }
+        if constexpr (!kGradient) {
+          Walk<kRun>(out, slide.y_step, [&](auto j, T* at) NUMR_INLINE_LAMBDA {
+            if constexpr (kSpread == 2) y[j] = Shuffle<LaneOfOutput<T>>(y[j], y[j]);
+            if (!kClipped || j < runs.count) Store(at, y[j]);
+          });
+        }
       }
     }
     runs.x += kRun * slide.x_step, runs.y += kRun * slide.y_step;

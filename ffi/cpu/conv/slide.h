@@ -27,6 +27,7 @@ struct Slide {
   std::span<const Chain> chains;
   int taps;                        // of each chain, or one more
   int64_t x_step, w_step, y_step;  // between a run's outputs, and between a chain's taps
+  int64_t x_line, y_line;          // between the lines that are run together
   int64_t stride;                  // in input positions, between a run's outputs
   int64_t length;                  // of the input; a clipped run skips positions outside it
   // For a forward pass over rows of pixels in place: its stride along them, 1 or 2, and their
@@ -47,6 +48,7 @@ struct Runs {
   int64_t first_lane = 0;  // those before it belong to another run
   int64_t column = 0;      // with masks: where in its row the first lane's window starts
   int64_t repeats = 1;
+  int64_t lines = 1;  // that each run is repeated for at once, while their inputs are in L1
   // A clipped run has `count` outputs, and its first window starts at `position`.
   bool clipped = false;
   int64_t position = 0, count = kRun;

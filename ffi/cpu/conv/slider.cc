@@ -27,12 +27,12 @@ Slider<T>::Slider(const ConvProblem& problem, Lanes lanes, const Extents& larges
   if (along_vectors_) spacing_ = kLanes<T>;
   slide_.x_step = spacing_ * window_.step(axis_);
   slide_.y_step = spacing_ * y_strides[axis_];
+  slide_.x_line = window_.step(kRow), slide_.y_line = y_strides[kRow];
   slide_.stride = spacing_ * along.stride;
   slide_.length = in_place_ ? along.input : std::numeric_limits<int64_t>::max();
   if (in_place && !by_groups_)
     slide_.spread = g_.columns.stride, slide_.row_length = g_.columns.input;
   LinkChains(tap_stride);
-  slide_.chains = chains_;
 }
 
 template <typename T>
@@ -84,10 +84,18 @@ void Slider<T>::Run(int64_t group, Runs<T> runs) {
   for (int64_t image = 0; image < box_.size[kImage]; ++image) {
     runs.x = x_ + image * window_.step(kImage) + group * window_.step(kGroup);
     runs.y = y + image * y_strides_[kImage] + group * y_strides_[kGroup];
-    for (int64_t row = 0; row < (axis_ == kRow ? 1 : box_.size[kRow]); ++row) {
-      if (in_place_ && by_groups_) KeepChainsInside(box_.begin[kRow] + row);
+    const int64_t rows = axis_ == kRow ? 1 : box_.size[kRow];
+    for (int64_t row = 0; row < rows; row += runs.lines) {
+      slide_.chains = ChainsInside(row);
+      const auto has_the_same = [&](int64_t other) {
+        const auto chains = ChainsInside(other);
+        return chains.data() == slide_.chains.data() && chains.size() == slide_.chains.size();
+      };
+      runs.lines = 1;
+      while (g_.rows.taps > 1 && row + runs.lines < rows && has_the_same(row + runs.lines))
+        ++runs.lines;
       RunLine(runs);
-      runs.x += window_.step(kRow), runs.y += y_strides_[kRow];
+      runs.x += runs.lines * slide_.x_line, runs.y += runs.lines * slide_.y_line;
     }
   }
 }
@@ -126,13 +134,14 @@ void Slider<T>::LinkChains(int64_t tap_stride) {
 }
 
 template <typename T>
-void Slider<T>::KeepChainsInside(int64_t output_row) {
-  const int64_t top = output_row * g_.rows.stride - g_.rows.padding;
+std::span<const Chain> Slider<T>::ChainsInside(int64_t row_of_box) const {
+  if (!in_place_ || !by_groups_) return chains_;
+  const int64_t top = (box_.begin[kRow] + row_of_box) * g_.rows.stride - g_.rows.padding;
   const auto before = [&](int64_t row) {
     return std::ranges::partition_point(
         chains_, [=](const Chain& chain) { return top + chain.across < row; });
   };
-  slide_.chains = {before(0), before(g_.rows.input)};
+  return {before(0), before(g_.rows.input)};
 }
 
 // All outputs along the sliding axis.

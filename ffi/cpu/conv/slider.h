@@ -35,7 +35,7 @@ class Slider {
 
  private:
   void LinkChains(int64_t tap_stride);
-  void KeepChainsInside(int64_t output_row);
+  std::span<const Chain> ChainsInside(int64_t row_of_box) const;
   void RunLine(const Runs<T>& line);
   void PlanPrefetch();
 
