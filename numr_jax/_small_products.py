@@ -12,19 +12,14 @@ from jax.core import ShapedArray
 
 from numr_jax._kernel import Core, Kernel, Results
 
-LARGEST_SIDE = 16  # beyond which a vector's worth of matrices leaves the L1 cache
+_LARGEST_SIDE = 16  # beyond which a vector's worth of matrices leaves the L1 cache
 
 
 def matmul(a: jax.Array, b: jax.Array, transposed_a: bool = False) -> jax.Array:
     """For real or complex matrices of any size."""
-    sides = (*a.shape[-2:], b.shape[-1])
-    if b.shape[-1] == 1 and a.shape[:-2] == b.shape[:-2]:
-        # Its transpose is an outer product, which XLA fuses with whatever comes next.
-        return (_orient(a, transposed_a)[..., None] * b[..., None, :, :]).sum(-2)
-    if (
-        all(isinstance(n, int) and n <= LARGEST_SIDE for n in sides)
-        and a.shape[:-2] == b.shape[:-2]
-    ):
+    small = all(isinstance(n, int) and n <= _LARGEST_SIDE for n in (*a.shape[-2:], b.shape[-1]))
+    # XLA does well with a vector, and with a shared operand, which makes it one large product.
+    if small and b.shape[-1] > 1 and a.shape[:-2] == b.shape[:-2]:
         return multiply(a, b, transposed_a=transposed_a, transposed_b=False)[0]
     return jnp.matmul(_orient(a, transposed_a), b, precision="highest")
 

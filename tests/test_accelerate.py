@@ -23,6 +23,7 @@ from tests.ops import (
     coarse,
     dominant,
     gradient_of,
+    import_nnx,
     integers,
     is_float,
     normal,
@@ -70,9 +71,9 @@ PROGRAMS = {
     "quantile": (lambda x: jnp.quantile(x, np.float32([0.1, 0.55])), normal(99)),
     "permutation": (lambda x: jax.random.permutation(jax.random.key(1), x), normal(70)),
     "top_k": (lambda x: lax.top_k(x, 5), normal(3, 200)),
-    "searchsorted": (partial(jnp.searchsorted, side="right"), ascending(30), normal(8, 9)),
-    "interp": (jnp.interp, normal(80), ascending(9), normal(9)),
-    "conv": (partial(conv, window_strides=(2, 1)), normal(2, 3, 10, 9), small(4, 3, 3, 3)),
+    "searchsorted": (partial(jnp.searchsorted, side="right"), ascending(30), normal(9, 9)),
+    "interp": (jnp.interp, normal(99), ascending(9), normal(9)),
+    "conv": (partial(conv, window_strides=(2, 1)), normal(2, 3, 20, 19), small(4, 3, 3, 3)),
     "depthwise": (
         partial(conv, dimension_numbers=NHWC, feature_group_count=6),
         normal(2, 8, 8, 6),
@@ -80,13 +81,13 @@ PROGRAMS = {
     ),
     "conv_transpose": (
         partial(lax.conv_transpose, strides=(2,), padding="SAME"),
-        normal(2, 50, 2),
-        small(4, 2, 3),
+        normal(2, 400, 4),
+        small(4, 4, 3),
     ),
-    "convolve": (jnp.convolve, normal(400), small(9)),
+    "convolve": (jnp.convolve, normal(1000), small(35)),
     "solve": (jnp.linalg.solve, dominant(12), normal(12, 9)),
     "inv": (jnp.linalg.inv, dominant(12)),
-    "det": (lambda a: jnp.linalg.det(a / 1.5), dominant(5)),
+    "det": (lambda a: jnp.linalg.det(a / 1.5), dominant(8)),
     "slogdet": (lambda a: tuple(jnp.linalg.slogdet(a)), dominant(12)),
     "lu": (lambda a: lax.linalg.lu(a[:, :10]), dominant(12)),
     "lu_solve": (lu_solve, dominant(12), normal(12, 9)),
@@ -194,14 +195,23 @@ def test_wholes_are_one_kernel_under_vmap_too(name, target):
 
 def test_a_batch_of_small_products(on_cpu):
     def function(a, b):
-        return jnp.einsum("kbi,bjk->bij", a, b) @ b
+        return jnp.einsum("kbi,bjk->bij", a, b) @ b @ jnp.linalg.cholesky(b.mT @ b + jnp.eye(5))
 
-    inputs = arrays(small(5, 37, 4), small(37, 6, 5))(0)
+    inputs = arrays(small(5, 600, 4), small(600, 6, 5))(0)
     gradient = gradient_of(function, inputs)
     check(nx.accelerate(function), function, *inputs)
     check(gradient_of(nx.accelerate(function), inputs), gradient, *inputs)
     check(nx.accelerate(gradient), gradient, *inputs)
-    assert not nx.explain(jnp.matmul, *arrays(small(37, 40, 40), small(37, 40, 40))(0))
+    assert "dot_general" not in lowered(nx.accelerate(function), *inputs)
+
+    def square(a, **options):
+        return jnp.matmul(a, a, **options), jnp.linalg.inv(a)
+
+    a = inputs[1][:, 1:]
+    assert targets(jax.vmap(nx.accelerate(square)), a) == {"small_products", "inv"}
+    assert not nx.explain(jnp.matmul, a, a)  # no solver is near
+    with jax.enable_x64():
+        assert targets(nx.accelerate(partial(square, preferred_element_type="f8")), a) == {"inv"}
 
 
 def test_a_name_alone_is_not_trusted():
@@ -218,13 +228,13 @@ def test_a_name_alone_is_not_trusted():
         lambda x: jnp.nonzero(x > 0, size=70, fill_value=(-1, -2)),
         jax.vmap(lambda x: jnp.flatnonzero(x > 0, size=9), 1),
         lambda x: jnp.unique(jnp.rint(x), size=9, return_counts=True),
-        lambda x: lax.approx_min_k(jnp.tile(x, 5) + jnp.arange(100) / 999, 3),
+        lambda x: jnp.searchsorted(x[0], x, sorter=jnp.argsort(x[0])),
         lambda x: jax.vmap(jnp.searchsorted, (1, None))(jnp.sort(x, 0), x),
         lambda x: jax.vmap(jnp.searchsorted, 1)(jnp.sort(x, 0), x),
     ],
 )
 def test_other_forms(function):
-    x = draw((8, 20), "float32")
+    x = draw((10, 20), "float32")
     assert_same(nx.accelerate(function)(x), function(x))
 
 
@@ -307,7 +317,7 @@ def test_a_sharded_batch_stays_on_the_kernels(name, kind, on_cpu):
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 def test_data_parallel_gradients(kind, on_cpu):
     mesh = make_mesh(AxisType.Explicit if kind == "explicit" else AxisType.Auto)
-    x, w = arrays(normal(8, 6, 9, 9), small(6, 1, 3, 3))(0)
+    x, w = arrays(normal(8, 6, 12, 12), small(6, 1, 3, 3))(0)
     layer, specs = partial(conv, feature_group_count=6), (jax.P("x"), jax.P())
     expected = gradient_of(layer, [x, w])(x, w)
     if kind == "shard_map":
@@ -341,7 +351,7 @@ def test_a_tiny_operation_is_left_alone_until_vmap_enlarges_it(name):
     assert not targets(accelerated, *inputs)
     assert "too small" in str(nx.explain(function, *inputs))
     assert_same(*(gradient_of(f, inputs)(*inputs) for f in (accelerated, function)), 1e-4)
-    batch = [np.stack(x) for x in zip(*map(arrays(*makers), range(100)), strict=True)]
+    batch = [np.stack(x) for x in zip(*map(arrays(*makers), range(300)), strict=True)]
     check(jax.vmap(accelerated), jax.vmap(function), *batch)
     check(*(jax.vmap(gradient_of(f, inputs)) for f in (accelerated, function)), *batch)
 
@@ -351,6 +361,8 @@ def test_a_tiny_operation_is_left_alone_until_vmap_enlarges_it(name):
     [
         (jnp.sort, [(99,)], "complex64", "no kernel for complex64"),
         (jnp.convolve, [(999,), (9,)], "complex64", "no kernel for complex64"),
+        (jnp.convolve, [(99999,), (3,)], "float32", "so short a filter"),
+        (jnp.correlate, [(99999,)] * 2, "float32", "too small"),
         (conv, [(1, 3, 64, 64), (3, 3, 1, 1)], "float32", "few channels"),
         (
             partial(conv, window_strides=(1, 1, 1)),
@@ -394,6 +406,55 @@ def test_what_is_not_an_array_stays_static():
     assert accelerated(data, options, "other", scale=1)["values"].tolist() == [-1]
     scaled = nx.accelerate(lambda x, scale: x * scale)
     assert [scaled(data["x"], scale).dtype.kind for scale in (1, 1.0)] == ["i", "f"]
+
+
+def test_static_arguments_are_told_apart():
+    class Scale:
+        factor = 1.0
+
+    scaled, scale = nx.accelerate(lambda x, scale: x * scale.factor), Scale()
+    for scale.factor in (2.0, 3.0):
+        assert scaled(jnp.ones(()), scale) == scale.factor
+    divide = nx.accelerate(jnp.divide)
+    assert [divide(jnp.ones(()), zero) for zero in (0.0, -0.0)] == [np.inf, -np.inf]
+
+
+def test_a_counter_in_the_state_does_not_compile_every_step():
+    traces = []
+
+    @nx.accelerate
+    def step(state, rate):
+        traces.append(None)
+        return {**state, "x": state["x"] * rate, "step": state["step"] + 1}, "done"
+
+    state = {"x": jnp.ones(2), "step": 0, "size": 7}
+    for rate in np.float32([1, 2, 3, 4, 5]):
+        state, _ = step(state, rate)
+    assert (len(traces), state["step"], state["x"][0], type(state["size"])) == (2, 5, 120, int)
+
+
+def test_nnx_objects_keep_their_changes():
+    nnx = import_nnx()
+
+    def step(model, x):
+        gradients = nnx.grad(lambda model: (model(x) ** 2).mean())(model)
+        parameters = nnx.state(model, nnx.Param)
+        nnx.update(model, jax.tree.map(lambda p, g: p - 0.1 * g, parameters, gradients))
+        return model(x).sum()
+
+    def train(step):
+        rngs = nnx.Rngs(0)
+        tied = nnx.Conv(8, 8, (3, 3), feature_group_count=8, rngs=rngs)
+        model = nnx.Sequential(tied, nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), tied)
+        return [step(model, draw((2, 9, 9, 8), "float32")) for _ in range(3)]
+
+    expected = train(nnx.jit(step))
+    for wrapped in (
+        nx.accelerate(step),
+        nx.accelerate(nnx.jit(step)),
+        nnx.jit(nx.accelerate(step)),
+    ):
+        assert_same(train(wrapped), expected, 1e-3)
 
 
 def test_it_traces_once_and_changes_nothing_else():

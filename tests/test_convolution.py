@@ -10,7 +10,14 @@ from jax.sharding import AxisType
 
 import numr_jax as nx
 from tests.data import draw
-from tests.ops import assert_same, both_back_ends, compiled_text, gradient_of, target_calls
+from tests.ops import (
+    assert_same,
+    both_back_ends,
+    compiled_text,
+    gradient_of,
+    import_nnx,
+    target_calls,
+)
 from tests.test_sharding import make_mesh, place
 
 PASSES = ["conv", "conv_input_gradient", "conv_weight_gradient"]
@@ -254,10 +261,7 @@ def test_flax_linen_trains_through_the_hook(on_cpu, back_end):
 
 
 def test_flax_nnx_trains_through_the_hook(on_cpu):
-    try:
-        from flax import nnx
-    except (AttributeError, ImportError) as error:
-        pytest.skip(f"this flax.nnx does not import on JAX {jax.__version__}: {error}")
+    nnx = import_nnx()
 
     def make_model(hook):
         rngs = nnx.Rngs(0)

@@ -7,7 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from numr_jax._accelerate.report import Report
-from numr_jax._accelerate.rewrite import Rewriter, call_rewritten
+from numr_jax._accelerate.rewrite import call_rewritten, rewrite
+from numr_jax._accelerate.state import NnxCall, may_hold_nnx_objects, with_counters_as_arrays
 from numr_jax._accelerate.static import join, split, trace
 
 Parameters = ParamSpec("Parameters")
@@ -28,18 +29,13 @@ def accelerate(fun: Callable[Parameters, Result]) -> Callable[Parameters, Result
     [50.0, 151.0]
     """
     _check_callable(fun)
-
-    def flat(static: Any, *arrays: Any) -> Any:
-        args, kwargs = join(static, arrays)
-        return split(call_rewritten(fun, *args, **kwargs))
-
-    flat.__name__ = getattr(fun, "__name__", "accelerated")
-    compiled = jax.jit(flat, inline=True)
+    plain, on_state = _compile(fun), _compile(functools.partial(NnxCall.pure, fun))
 
     @functools.wraps(fun, updated=())  # a jitted function's own attributes would bypass us
     def accelerated(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        static, arrays = split((args, kwargs))
-        return join(*compiled(static, *arrays))
+        if may_hold_nnx_objects() and (call := NnxCall((args, kwargs))).objects:
+            return call.finish(*on_state(call.pure_arguments, {}))
+        return plain(args, kwargs)
 
     return accelerated
 
@@ -56,7 +52,23 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     _check_callable(fun)
     jaxpr, _, _ = trace(fun, *args, **kwargs)
-    return Report(Rewriter().rewrite(jaxpr)[1])
+    return Report(rewrite(jaxpr)[1])
+
+
+def _compile(fun: Callable[..., Any]) -> Callable[[Any, dict[str, Any]], Any]:
+    def flat(static: Any, *arrays: Any) -> Any:
+        args, kwargs = join(static, arrays)
+        result = call_rewritten(False, fun, *args, **kwargs)
+        return split(with_counters_as_arrays(result, (*args, *kwargs.values())))
+
+    flat.__name__ = getattr(fun, "__name__", "accelerated")
+    compiled = jax.jit(flat, inline=True)
+
+    def call(args: Any, kwargs: dict[str, Any]) -> Any:
+        static, arrays = split((args, kwargs))
+        return join(*compiled(static, *arrays))
+
+    return call
 
 
 def _check_callable(fun: Any) -> None:

@@ -12,9 +12,14 @@ from numr_jax._conv import conv_general_dilated
 from numr_jax._conv_geometry import Axis
 from numr_jax._cuda import Declined
 
-_LEAST_PRODUCTS = 2048  # for a kernel to draw level with XLA's code inside a loop
-_LEAST_PIXELS = 32  # to repay packing the weights of a dense convolution
-_LEAST_POINTWISE_CHANNELS = 16  # with fewer, XLA's matrix product is as fast, and can be fused
+# Where a kernel draws level with XLA, which writes small windows out and has a good matrix product.
+_LEAST_PRODUCTS = 32768
+_LEAST_GROUPED_PRODUCTS = 8192
+_LEAST_PIXELS = 32  # to fill vectors, and to repay packing the weights of a dense convolution
+_LEAST_GRADIENT_PIXELS = 128  # to repay writing a dense one's weight gradient twice
+_FEW_CHANNELS = 16  # under a vector's worth
+_MANY_CHANNELS = 512
+_MOST_FUSED_TAPS = 8  # of a window on a single signal
 
 
 def replace_conv(lhs: Any, rhs: Any, **params: Any) -> Replacement:
@@ -32,7 +37,9 @@ def replace_conv(lhs: Any, rhs: Any, **params: Any) -> Replacement:
     )
     images //= params["batch_group_count"]
     filters_per_group = filters // (params["feature_group_count"] * params["batch_group_count"])
-    worth = images * pixels * filters * channels * taps / _LEAST_PRODUCTS
+    is_dense = filters == filters_per_group
+    least = _LEAST_PRODUCTS if is_dense else _LEAST_GROUPED_PRODUCTS
+    worth = images * pixels * filters * channels * taps / least
     native: Any = partial(conv_general_dilated, **params)
 
     # JAX puts the batch where the channels belong, which gives its weight gradients away.
@@ -45,11 +52,14 @@ def replace_conv(lhs: Any, rhs: Any, **params: Any) -> Replacement:
     for aval, batch_axis in zip((lhs, rhs), batch_axes, strict=True):
         if any(names for axis, names in enumerate(aval.sharding.spec) if axis != batch_axis):
             raise Declined("a kernel would have to gather a sharded axis")
-    if filters == filters_per_group:
-        if taps == 1 and min(channels, filters) < _LEAST_POINTWISE_CHANNELS:
-            raise Declined("XLA is as fast at a 1x1 convolution with few channels")
-        if min(channels, filters) >= _LEAST_POINTWISE_CHANNELS:
-            worth = min(worth, images * pixels / _LEAST_PIXELS)
+    if is_dense:
+        narrow = min(channels, filters) < _FEW_CHANNELS
+        if narrow and (taps == 1 or (filters < _FEW_CHANNELS and channels >= _MANY_CHANNELS)):
+            raise Declined("XLA's matrix product is as fast with this few channels")
+        if channels * filters == 1 and taps <= _MOST_FUSED_TAPS:
+            raise Declined("XLA fuses so short a filter with its neighbours")
+        least = _LEAST_GRADIENT_PIXELS if is_gradient else _LEAST_PIXELS
+        worth = min(worth, images * pixels / least)
     return Replacement(lambda lhs, rhs: [native(lhs, rhs)], worth)
 
 

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from numr_jax._accelerate.replacement import Replacement, require_native, volume
-from numr_jax._small_products import LARGEST_SIDE, multiply
+from numr_jax._small_products import multiply
 from numr_jax._solvers import apply_lu_permutation, cholesky, lu_factor, solve_triangular
 
 # Where a kernel draws level with stock JAX inside a loop.
-LEAST_FACTORED = 9  # elements
+LEAST_FACTORED = 64  # elements
 _LEAST_SUBSTITUTED = 1024  # products
-_LEAST_MATRICES = 32  # in a batch of products
+_LARGEST_MULTIPLIED = 12  # side
+_LEAST_MATRICES = 512  # in a batch of products
 _LEAST_TERMS = 4  # in each element of a product; XLA writes shorter sums out
 
 
@@ -37,8 +38,10 @@ def _permutation(pivots: jax.Array, rows: int) -> jax.Array:
     return apply_lu_permutation(jnp.arange(rows, dtype=np.int32)[:, None], pivots)[..., 0]
 
 
-def replace_dot(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Replacement | None:
-    """Only a batch of small matrices is any business of ours."""
+def replace_dot(
+    a: Any, b: Any, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any
+) -> Replacement | None:
+    """Takes small matrices, which pay once there is a batch of them."""
     (a_terms, b_terms), (a_batch, b_batch) = dimension_numbers
     rank = len(a_batch)
     sides = [
@@ -52,8 +55,8 @@ def replace_dot(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Replacem
         a.ndim == b.ndim == rank + 2
         and len(a_terms) == 1
         and a.dtype == b.dtype in (np.float32, np.float64)
-        and matrices >= _LEAST_MATRICES
-        and all(1 < volume([size]) <= LARGEST_SIDE for size in sides)
+        and (preferred_element_type is None or preferred_element_type == a.dtype)
+        and all(1 < volume([size]) <= _LARGEST_MULTIPLIED for size in sides)
         and a.shape[a_terms[0]] >= _LEAST_TERMS
     ):
         return None

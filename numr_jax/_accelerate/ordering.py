@@ -17,8 +17,8 @@ from numr_jax._sorting import sort_with_indices, take_in_bounds, top_k
 # Where a kernel draws level with XLA's code inside a loop.
 _LEAST_SORTED = 24  # elements
 _LEAST_SELECTED = 512  # elements
-LEAST_QUERIES = 64
-_LEAST_SCANNED = 64  # elements
+_LEAST_BISECTIONS = 384
+_LEAST_SCANNED = 192  # elements
 
 
 def replace_sort(*avals: Any, dimension: int, num_keys: int, **_: Any) -> Replacement:
@@ -38,19 +38,9 @@ def replace_sort(*avals: Any, dimension: int, num_keys: int, **_: Any) -> Replac
     return Replacement(native, volume(avals[0].shape) / (_LEAST_SORTED * num_keys))
 
 
-def replace_top_k(a: Any, *, k: int, axis: int, mode: str = "largest", **_: Any) -> Replacement:
+def replace_top_k(a: Any, *, k: int, axis: int, **_: Any) -> Replacement:
     require_native(a)
-    return Replacement(partial(top_k, k=k, axis=axis, mode=mode), volume(a.shape) / _LEAST_SELECTED)
-
-
-def replace_approx_top_k(
-    a: Any, *, k: int, reduction_dimension: int, is_max_k: bool, aggregate_to_topk: bool, **_: Any
-) -> Replacement:
-    """Except on a TPU, JAX's own result is exact too."""
-    if not aggregate_to_topk:
-        raise Declined("its result depends on how it is approximated")
-    mode = "largest" if is_max_k else "smallest"
-    return replace_top_k(a, k=k, axis=reduction_dimension % a.ndim, mode=mode)
+    return Replacement(partial(top_k, k=k, axis=axis), volume(a.shape) / _LEAST_SELECTED)
 
 
 def replace_searchsorted(
@@ -58,6 +48,8 @@ def replace_searchsorted(
 ) -> Replacement:
     """Tables and queries share `batch_dims` axes. Each further table gets every query."""
     require_native(a)
+    if method == "compare_all":
+        raise Declined("XLA fuses the method that was asked for")
     further = a.ndim - 1 - batch_dims
 
     def native(a: jax.Array, v: jax.Array) -> list[jax.Array]:
@@ -66,8 +58,12 @@ def replace_searchsorted(
         search = partial(searchsorted, side=side, method=method)
         return [map_items(search, a.ndim - 1, tables, queries)]
 
-    tables = volume(a.shape[:dimension] + a.shape[dimension + 1 :])
-    return Replacement(native, tables * volume(v.shape[batch_dims:]) / LEAST_QUERIES)
+    shape = a.shape[:dimension] + a.shape[dimension + 1 :] + v.shape[batch_dims:]
+    return Replacement(native, worth_of_search(a.shape[dimension], shape))
+
+
+def worth_of_search(length: int, shape: tuple[int, ...]) -> float:
+    return volume(shape) * volume([length]).bit_length() / _LEAST_BISECTIONS
 
 
 def replace_nonzero(a: Any, *fills: Any, size: int, axes: tuple[int, ...], **_: Any) -> Replacement:

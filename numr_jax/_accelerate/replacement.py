@@ -19,7 +19,7 @@ class Replacement(NamedTuple):
     """
 
     native: Callable[..., Sequence[Any]]  # from the equation's operands to its results
-    # The work over the least for which a kernel pays. Calling one costs some 0.2 microseconds,
+    # The work over the least for which a kernel pays. Calling one costs 0.2 to 1 microseconds,
     # which is more than XLA's own code takes on a few elements inside a loop.
     worth: float
 

@@ -21,7 +21,7 @@ class Report(tuple[Finding, ...]):
 
     def __repr__(self) -> str:
         if not self:
-            return "No operation here is of a kind that numr_jax has kernels for."
+            return "No operation was found that numr_jax has a kernel for."
         rows = [("operation", "operands", "source", "runs on")] + [
             (*row[:3], "native kernel" if row.native else f"stock JAX: {row.reason}")
             for row in self

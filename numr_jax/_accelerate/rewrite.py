@@ -30,16 +30,17 @@ source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)))
 _RULES: dict[str, Callable[..., Replacement | None]] = {
     "sort": ordering.replace_sort,
     "top_k": ordering.replace_top_k,
-    "approx_top_k": ordering.replace_approx_top_k,
     "searchsorted": ordering.replace_searchsorted,
     "nonzero": ordering.replace_nonzero,
     "conv_general_dilated": convolution.replace_conv,
-    "dot_general": linalg.replace_dot,
     "lu": linalg.replace_lu,
     "lu_pivots_to_permutation": linalg.replace_pivots_to_permutation,
     "cholesky": linalg.replace_cholesky,
     "triangular_solve": linalg.replace_triangular_solve,
 }
+
+# Once these are fast, the small matrix products around them take most of a program's time.
+_SOLVERS = {"lu", "cholesky", "triangular_solve"}
 
 # Primitives whose jaxprs are ordinary programs. Those of a Pallas kernel, say, are not.
 _CALLS = {
@@ -49,16 +50,27 @@ _CALLS = {
 }
 
 
-def call_rewritten(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def rewrite(jaxpr: Any, beside_solvers: bool = False) -> tuple[Any, list[Finding]]:
+    """`beside_solvers` says that it is part of a larger program, which solves or factors."""
+    names = {eqn.primitive.name for eqn in _all_equations(getattr(jaxpr, "jaxpr", jaxpr).eqns)}
+    return _Rewriter(beside_solvers or not names.isdisjoint(_SOLVERS)).rewrite(jaxpr)
+
+
+def call_rewritten(
+    beside_solvers: bool, fun: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     jaxpr, arrays, result = trace(fun, *args, **kwargs)
-    jaxpr, _ = Rewriter().rewrite(jaxpr)
+    jaxpr, _ = rewrite(jaxpr, beside_solvers)
     return join(result, eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arrays))
 
 
-class Rewriter:
+class _Rewriter:
     """One pass over a program. A jaxpr that it holds many times is rewritten once."""
 
-    def __init__(self) -> None:
+    def __init__(self, beside_solvers: bool) -> None:
+        self._beside_solvers = beside_solvers
+        self._rules = _RULES | ({"dot_general": linalg.replace_dot} if beside_solvers else {})
+        self._call_rewritten = partial(call_rewritten, beside_solvers)
         self._platform = _default_platform()
         self._rewrite_jaxpr = functools.cache(self._rewrite_jaxpr)  # type: ignore[method-assign]
 
@@ -84,9 +96,9 @@ class Rewriter:
             name, params = type(params["_prim"]).__name__.lower(), params["_prim"].params
         if eqn.primitive in KERNELS:
             return eqn, [_finding(name, eqn, KERNELS[eqn.primitive].obstacle(eqn, self._platform))]
-        if name in _RULES:
+        if name in self._rules:
             try:
-                replacement = _RULES[name](*types_of(eqn.invars), **params)
+                replacement = self._rules[name](*types_of(eqn.invars), **params)
             except Declined as reason:
                 return eqn, [_finding(name, eqn, str(reason))]
             return self._replace(name, eqn, replacement) if replacement else (eqn, [])
@@ -100,9 +112,11 @@ class Rewriter:
         params, findings = dict(eqn.params), []
         for key, value in eqn.params.items():
             if key in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk"):
-                params[key] = _wrap(value, _rewriting_results(value.call_wrapped))
+                params[key] = _wrap(
+                    value, _rewriting_results(value.call_wrapped, self._beside_solvers)
+                )
             elif key == "bwd" and "Accum" not in type(value.f).__name__:  # JAX knows those by type
-                params[key] = _wrap(value, partial(call_rewritten, value.call_wrapped))
+                params[key] = _wrap(value, partial(self._call_rewritten, value.call_wrapped))
             else:
                 params[key], found = self.rewrite(value)
                 findings += found
@@ -121,7 +135,7 @@ class Rewriter:
 
         try:
             call = _as_equation(native, eqn)
-            for kernel in _kernel_equations(call):
+            for kernel in (each for each in _all_equations([call]) if each.primitive in KERNELS):
                 if reason := KERNELS[kernel.primitive].obstacle(kernel, self._platform):
                     raise Declined(reason)
         except Exception as reason:  # whatever we refuse, for a limit or a sharding, still works
@@ -130,7 +144,7 @@ class Rewriter:
             return call, [_finding(name, eqn, None)]
         small = replacement._replace(native=native)
         call = _as_equation(
-            partial(defer, stock=stock, replacement=small, rewritten=call_rewritten), eqn
+            partial(defer, stock=stock, replacement=small, rewritten=self._call_rewritten), eqn
         )
         return call, [_finding(name, eqn, "it is too small for a kernel to be faster")]
 
@@ -146,12 +160,12 @@ def _wrap(rule: linear_util.WrappedFun, function: Callable[..., Any]) -> linear_
     return linear_util.wrap_init(function, debug_info=rule.debug_info)
 
 
-def _rewriting_results(make_jaxpr: Callable[..., Any]) -> Callable[..., Any]:
-    rewrite = functools.cache(lambda jaxpr: Rewriter().rewrite(jaxpr)[0])
+def _rewriting_results(make_jaxpr: Callable[..., Any], beside_solvers: bool) -> Callable[..., Any]:
+    rewritten = functools.cache(lambda jaxpr: rewrite(jaxpr, beside_solvers)[0])
 
     def make_rewritten(*arguments: Any) -> Any:
         jaxpr, *rest = make_jaxpr(*arguments)
-        return rewrite(jaxpr), *rest
+        return rewritten(jaxpr), *rest
 
     return make_rewritten
 
@@ -187,12 +201,13 @@ def _as_equation(function: Callable[..., Any], eqn: JaxprEqn) -> JaxprEqn:
     return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
 
 
-def _kernel_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    if eqn.primitive in KERNELS:
-        yield eqn
-    for jaxpr in jaxprs_in_params(eqn.params):
-        for inner in jaxpr.eqns:
-            yield from _kernel_equations(inner)
+def _all_equations(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+    pending, seen = list(eqns), set[Jaxpr]()
+    while pending:
+        yield (eqn := pending.pop())
+        for jaxpr in set(jaxprs_in_params(eqn.params)) - seen:
+            seen.add(jaxpr)
+            pending += jaxpr.eqns
 
 
 def _finding(name: str, eqn: JaxprEqn, reason: str | None) -> Finding:

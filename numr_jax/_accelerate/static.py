@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-_TRACED = (jax.Array, Tracer, jax.Ref, jax.ShapeDtypeStruct)
+_TRACED = (jax.Array, Tracer, jax.Ref, jax.ShapeDtypeStruct, np.inexact)
 _HOLE = object()
 
 
@@ -22,13 +22,21 @@ class Static:
     leaves: tuple[Any, ...] = field(compare=False)
 
 
+@dataclass(frozen=True)
+class _Identity:
+    """Equal only for the same object, which it keeps alive."""
+
+    address: int
+    value: Any = field(compare=False)
+
+
 def split(tree: Any) -> tuple[Static, list[Any]]:
     leaves, structure = jax.tree.flatten(tree)
     arrays = [leaf for leaf in leaves if _is_array(leaf)]
     if len(arrays) == len(leaves):  # the usual case, on every eager call
         return Static(structure, None, ()), arrays
     rest = tuple(_HOLE if _is_array(leaf) else leaf for leaf in leaves)
-    key: Hashable = rest, tuple(map(type, rest))  # 1, 1.0 and True are equal, but differ in effect
+    key: Hashable = tuple(map(_key_of, rest))
     try:
         hash(key)
     except TypeError:
@@ -53,6 +61,15 @@ def trace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, l
     flat.__name__ = getattr(fun, "__name__", "accelerated")  # for JAX's error messages
     jaxpr, (result, _) = jax.make_jaxpr(flat, return_shape=True)(*arrays)
     return jaxpr, arrays, result
+
+
+def _key_of(leaf: Any) -> tuple:
+    """Tells 1 from 1.0 and True, 0.0 from -0.0, and an object from itself with other attributes."""
+    attributes = (
+        getattr(leaf, "__dict__", {}).values() if type(leaf).__eq__ is object.__eq__ else ()
+    )
+    value = leaf.hex() if isinstance(leaf, float) else leaf
+    return type(leaf), value, *(_Identity(id(each), each) for each in attributes)
 
 
 def _is_array(leaf: Any) -> bool:

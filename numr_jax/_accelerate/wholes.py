@@ -18,13 +18,14 @@ from jax.scipy import linalg
 
 from numr_jax import _solvers as solvers
 from numr_jax._accelerate.linalg import LEAST_FACTORED
-from numr_jax._accelerate.ordering import LEAST_QUERIES
+from numr_jax._accelerate.ordering import worth_of_search
 from numr_jax._accelerate.replacement import Replacement, volume
 from numr_jax._arguments import NATIVE_DTYPES
 from numr_jax._kernel import types_of
 from numr_jax._searchsorted import searchsorted
 
 _MOST_VMAPS = 2  # each one multiplies the traces that a miss costs
+_LEAST_SOLVED = 9  # elements: stock JAX needs three calls for what is one of ours
 _LARGEST_FORMULA = 3  # up to which JAX writes a determinant out, and XLA fuses it
 
 InAxes = tuple[int | None, ...]
@@ -49,6 +50,10 @@ def _flat(lu_solve: Callable[..., Any]) -> Callable[..., Any]:
     return lambda lu, pivots, b, **options: lu_solve((lu, pivots), b, **options)
 
 
+def _with_sorter(search: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda a, v, sorter, **options: search(a, v, sorter=sorter, **options)
+
+
 def _searchsorted_under_grad(*arrays: jax.Array, **options: Any) -> jax.Array:
     """Before JAX 0.12, differentiation rearranges it, although it has no derivative."""
     return jax.vjp(partial(jnp.searchsorted, **options), *arrays)[0]
@@ -67,9 +72,13 @@ _WHOLES: dict[str, list[_Whole]] = {
     ),
     "searchsorted": [
         whole
-        for stock in (jnp.searchsorted, _searchsorted_under_grad)
+        for form in (
+            _Whole(jnp.searchsorted, searchsorted, (1, 0)),
+            _Whole(_searchsorted_under_grad, searchsorted, (1, 0)),
+            _Whole(_with_sorter(jnp.searchsorted), _with_sorter(searchsorted), (1, 0, 1)),
+        )
         for whole in _with_options(
-            _Whole(stock, searchsorted, (1, 0)),
+            form,
             method=("scan", "scan_unrolled"),
             side=("left", "right"),
         )
@@ -98,9 +107,10 @@ def recognise(eqn: JaxprEqn, trace: Callable[..., Any]) -> Replacement | None:
                 continue
             if len(eqns) == 1 and _text(eqns[0]) == text:
                 worth = (
-                    volume(types_of(eqn.outvars)[0].shape) / LEAST_QUERIES
+                    worth_of_search(avals[0].shape[-1], types_of(eqn.outvars)[0].shape)
                     if name == "searchsorted"
-                    else volume(avals[0].shape) / LEAST_FACTORED
+                    else volume(avals[0].shape)
+                    / (_LEAST_SOLVED if "solve" in name else LEAST_FACTORED)
                 )
                 ours = _mapped(whole.ours, levels)
                 return Replacement(lambda *arrays, ours=ours: jax.tree.leaves(ours(*arrays)), worth)
