@@ -87,7 +87,7 @@ PROGRAMS = {
     "convolve": (jnp.convolve, normal(1000), small(35)),
     "solve": (jnp.linalg.solve, dominant(12), normal(12, 9)),
     "inv": (jnp.linalg.inv, dominant(12)),
-    "det": (lambda a: jnp.linalg.det(a / 1.5), dominant(8)),
+    "det": (lambda a: jnp.linalg.det(a / 1.5), dominant(10)),
     "slogdet": (lambda a: tuple(jnp.linalg.slogdet(a)), dominant(12)),
     "lu": (lambda a: lax.linalg.lu(a[:, :10]), dominant(12)),
     "lu_solve": (lu_solve, dominant(12), normal(12, 9)),

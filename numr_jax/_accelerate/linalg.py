@@ -11,7 +11,7 @@ from numr_jax._small_products import multiply
 from numr_jax._solvers import apply_lu_permutation, cholesky, lu_factor, solve_triangular
 
 # Where a kernel draws level with stock JAX inside a loop.
-LEAST_FACTORED = 64  # elements
+LEAST_FACTORED = 100  # elements
 _LEAST_SUBSTITUTED = 1024  # products
 _LARGEST_MULTIPLIED = 12  # side
 _LEAST_MATRICES = 512  # in a batch of products
