@@ -11,6 +11,8 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import concrete_or_error
 
+_MOST_BYTES_THROUGH_HOST = 1 << 20  # from a GPU and back, in about the time of the call itself
+
 
 def concrete(value: Any, function: str, argument: str) -> np.ndarray:
     """Returns the value or, where it is traced, raises an error that asks for `argument`."""
@@ -26,11 +28,9 @@ def trim(array: Any, length: int) -> jax.Array:
     """Returns `array[:length]`. Slicing in JAX would compile a program for each length."""
     if length == len(array):
         return array
-    if (
-        isinstance(array, Tracer)
-        or array.weak_type
-        or [device.platform for device in array.devices()] != ["cpu"]
-    ):
+    if isinstance(array, Tracer) or array.weak_type or len(array.devices()) > 1:
+        return array[:length]
+    if next(iter(array.devices())).platform != "cpu" and array.nbytes > _MOST_BYTES_THROUGH_HOST:
         return array[:length]
     part = np.asarray(array)[:length]
     if 2 * length < len(array):

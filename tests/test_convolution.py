@@ -108,7 +108,7 @@ def test_empty_arrays(x_shape, w_shape, padding, y_shape, back_end):
     ],
 )
 @both_back_ends
-def test_mixed_dtypes_promote(x_dtype, w_dtype, result, native, back_end):
+def test_mixed_dtypes_promote(x_dtype, w_dtype, result, native, back_end, on_cpu):
     arrays = jnp.array([[1, 2, 3]], x_dtype), jnp.array([[[1, 2]]], w_dtype), jnp.array([1], "int8")
     y = nx.conv1d(*arrays)
     assert (y.dtype, y.tolist()) == (result, [[6, 9]])
@@ -126,7 +126,7 @@ def test_weak_types_are_kept(back_end):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "complex64"])
-def test_cropping_everything_without_a_kernel(dtype):
+def test_cropping_everything_without_a_kernel(dtype, on_cpu):
     x, w = jnp.ones((2, 2, 3), dtype), jnp.ones((3, 2, 1), dtype)
     assert_same(nx.conv1d(x, w, padding=-2), jnp.zeros((2, 3, 0), dtype))
     assert_same(nx.conv1d(x, w, padding=(-4, 2)), jnp.zeros((2, 3, 1), dtype))

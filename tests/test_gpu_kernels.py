@@ -43,6 +43,13 @@ def test_sort(shape, dtype):
         sorting.check_sort(draw(shape, dtype, distribution, seed), 1, descending=seed == 1)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float16", "int64"])
+def test_sort_with_the_other_kind_of_key(dtype):
+    for shape in [(9, 50, 1), (2, 50, 9), (1, 9000, 1), (1, 9000, 2)]:
+        sorting.check_sort(draw(shape, dtype, "specials"), 1, descending=False)
+    searching.check_unique(draw((1000,), dtype, "specials"), 999, equal_nan=False)
+
+
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_sort_skips_the_bytes_that_never_vary(dtype):
     for mask in (0, 0xFF00, 0x7F00FF, 0x7FFF00FF):
@@ -55,6 +62,7 @@ def test_sort_skips_the_bytes_that_never_vary(dtype):
     [
         ((150, 32, 1), 3),  # a network
         ((9, 33, 1), 8),  # warps
+        ((40, 500, 1), 4),  # whose sample overlaps itself
         ((9, 2048, 1), 32),
         ((2, 300, 5), 1),
         ((3, 2049, 1), 33),  # radix selection

@@ -81,7 +81,7 @@ def test_calls_from_many_threads():
     ],
 )
 def test_a_handler_refuses_an_inconsistent_call(result, attributes, message):
-    attributes = {"wanted": 1, "trailing": 0, "descending": 0, **attributes}
+    attributes = {"wanted": 1, "trailing": 0, "descending": 0, "workspace": 0, **attributes}
     call = jax.ffi.ffi_call("numr_sort", jax.ShapeDtypeStruct(*result))
     with pytest.raises(Exception, match=f"numr_jax: .*{message}"):
         call(np.zeros(4, np.float32), **{k: np.int64(v) for k, v in attributes.items()}).tolist()

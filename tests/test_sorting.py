@@ -67,7 +67,7 @@ def test_index_dtypes(dtype):
 
 
 @pytest.mark.parametrize("dtype", [jnp.complex64, jnp.int4, jnp.float8_e4m3fnuz])
-def test_other_dtypes_use_stock_jax(dtype):
+def test_other_dtypes_use_stock_jax(dtype, on_cpu):
     x = jnp.array([3, -1, 2, -1, 0]).astype(dtype)
     assert "custom-call" not in compiled_text(nx.sort_with_indices, x)
     assert nx.argsort(x, descending=True).tolist() == [0, 2, 4, 1, 3]

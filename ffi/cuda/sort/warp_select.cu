@@ -38,9 +38,11 @@ __global__ void __launch_bounds__(kBlock)
   };
 
   Wide greatest = kWorst, floor = kWorst;
-  const int stride = std::max(length / kSampledChunks, kChunk);
-  for (int first = length - kChunk + stride; first > 0;) {  // it ends with the first chunk loaded
-    load(first = std::max(first - stride, 0));
+  // Chunks may overlap. They start at whole warps, so no element counts in two lanes.
+  const int warps = (length - 1) / kWarp + 1, stride = max(warps / kSampledChunks, kItems);
+  for (int first = warps - kItems + stride; first > 0;) {  // it ends with the first chunk loaded
+    first = std::max(first - stride, 0);
+    load(first * kWarp);
     for (const Wide merit : merits) greatest = max(greatest, merit);
   }
   for (int found = 0; found < k;) {
