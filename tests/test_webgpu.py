@@ -292,7 +292,7 @@ def test_without_the_extra():
     script = "import sys; assert not {'wgpu', 'numr_jax.webgpu'} & set(sys.modules)\n"
     status, error = run_script(f"{script}sys.modules['wgpu'] = None{FAILING_CALL}").splitlines()
     assert status.startswith("unavailable")
-    assert error.startswith("ImportError") and 'pip install "numr_jax[webgpu]"' in error
+    assert error.startswith("ImportError") and 'pip install ".[webgpu]"' in error
 
 
 @needs_adapter

@@ -39,6 +39,8 @@ _RULES: dict[str, Callable[..., Replacement | None]] = {
     "triangular_solve": linalg.replace_triangular_solve,
 }
 
+_TOO_SMALL = "it is too small for a kernel to be faster"
+
 # Once these are fast, the small matrix products around them take most of a program's time.
 _SOLVERS = {"lu", "cholesky", "triangular_solve"}
 
@@ -92,7 +94,7 @@ class _Rewriter:
 
     def _rewrite_equation(self, eqn: JaxprEqn) -> tuple[JaxprEqn, list[Finding]]:
         name, params = eqn.primitive.name, eqn.params
-        if name == "call_hi_primitive":  # from JAX 0.11 on, some functions are single operations
+        if name == "call_hi_primitive":  # in newer JAX, some functions are single operations
             name, params = type(params["_prim"]).__name__.lower(), params["_prim"].params
         if eqn.primitive in KERNELS:
             return eqn, [_finding(name, eqn, KERNELS[eqn.primitive].obstacle(eqn, self._platform))]
@@ -138,15 +140,13 @@ class _Rewriter:
             for kernel in (each for each in _all_equations([call]) if each.primitive in KERNELS):
                 if reason := KERNELS[kernel.primitive].obstacle(kernel, self._platform):
                     raise Declined(reason)
+            if replacement.worth >= 1:
+                return call, [_finding(name, eqn, None)]
+            small = replacement._replace(native=native)
+            later = partial(defer, stock=stock, replacement=small, rewritten=self._call_rewritten)
+            return _as_equation(later, eqn), [_finding(name, eqn, _TOO_SMALL)]
         except Exception as reason:  # whatever we refuse, for a limit or a sharding, still works
             return eqn, [_finding(name, eqn, str(reason))]
-        if replacement.worth >= 1:
-            return call, [_finding(name, eqn, None)]
-        small = replacement._replace(native=native)
-        call = _as_equation(
-            partial(defer, stock=stock, replacement=small, rewritten=self._call_rewritten), eqn
-        )
-        return call, [_finding(name, eqn, "it is too small for a kernel to be faster")]
 
 
 def _each(rewrite: Callable[[Any], Any], items: Sequence[Any]) -> tuple[Any, list[Finding]]:

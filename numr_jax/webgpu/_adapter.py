@@ -15,7 +15,7 @@ def request_adapter() -> Any:
         import wgpu
     except ImportError as error:
         raise ImportError(
-            'numr_jax.webgpu needs the package wgpu: pip install "numr_jax[webgpu]"'
+            'numr_jax.webgpu needs the extra webgpu: in your clone, pip install ".[webgpu]"'
         ) from error
     try:
         return wgpu.gpu.request_adapter_sync(power_preference="high-performance")
