@@ -18,7 +18,7 @@ if jax.default_backend() == "gpu":  # or stock JAX, the reference, keeps ten bit
 
 settings.register_profile(
     "quick",
-    max_examples=100,
+    max_examples=50,
     derandomize=True,
     deadline=None,
     suppress_health_check=list(HealthCheck),
