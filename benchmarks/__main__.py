@@ -4,6 +4,7 @@ import argparse
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -48,8 +49,9 @@ def main() -> None:
         parser.error(f"no workload matches {options.filter!r}")
 
     if options.random:
-        worst = sorted(results, key=lambda result: result.ratio)[:_WORST_SHOWN]
-        print("\nWorst ratios:", *map(progress_line, worst), sep="\n")
+        for peer, ratio in (("the best peer", "ratio"), ("stock JAX", "ratio_to_stock")):
+            worst = sorted(results, key=attrgetter(ratio))[:_WORST_SHOWN]
+            print(f"\nWorst against {peer}:", *map(progress_line, worst), sep="\n")
     print(f"\n{summary_table(results)}")
     if options.write_docs:
         write_docs(results, Path(__file__).parent.parent / "docs")

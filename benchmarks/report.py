@@ -18,26 +18,18 @@ from numr_jax._library import INSTRUCTION_SET
 def progress_line(result: Measurement) -> str:
     return (
         f"{result.workload.name:<62} {1e3 * result.ours:8.3f} ms {result.ratio:6.2f}x"
-        f" {result.best_peer:<7} {result.ratio_to_stock:7.1f}x JAX"
+        f" {result.best_peer:<7} {result.ratio_to_stock:7.2f}x JAX"
     ) + (f" {result.share_of_ceiling:4.0%} of the ceiling" if ON_GPU else "")
 
 
 def summary_table(results: Sequence[Measurement]) -> str:
     rows = []
     for family, group in groupby(sorted(results, key=_family), _family):
-        members = list(group)
-        ratios = [result.ratio for result in members]
-        to_stock = geometric_mean(result.ratio_to_stock for result in members)
-        rows.append(
-            [
-                family,
-                len(members),
-                *(f"{r:.1f}x" for r in (geometric_mean(ratios), min(ratios), to_stock)),
-            ]
-        )
-    return _table(
-        ["family", "workloads", "best peer: mean", "best peer: worst", "stock JAX: mean"], rows
-    )
+        to_best, to_stock = zip(*((r.ratio, r.ratio_to_stock) for r in group), strict=True)
+        figures = [f(ratios) for ratios in (to_best, to_stock) for f in (geometric_mean, min)]
+        rows.append([family, len(to_best), *map(_times_faster, figures)])
+    headings = [f"{peer}: {f}" for peer in ("best peer", "stock JAX") for f in ("mean", "worst")]
+    return _table(["family", "workloads", *headings], rows)
 
 
 def write_docs(results: Sequence[Measurement], folder: Path) -> None:
@@ -46,7 +38,7 @@ def write_docs(results: Sequence[Measurement], folder: Path) -> None:
             result.workload.name,
             *(f"{1e3 * t:.3g}" if t < 1 else f"{1e3 * t:.0f}" for t in _times(result)),
             result.best_peer,
-            f"{result.ratio:.1f}x",
+            _times_faster(result.ratio),
             *([f"{result.share_of_ceiling:.0%}"] if ON_GPU else []),
         ]
         for result in results
@@ -65,6 +57,10 @@ def write_docs(results: Sequence[Measurement], folder: Path) -> None:
     ]
     (folder / f"{stem}.md").write_text("\n\n".join(sections) + "\n")
     _write_chart(results, folder / f"{stem}.svg")
+
+
+def _times_faster(ratio: float) -> str:
+    return f"{ratio:.{2 if ratio < 1.1 else 1 if ratio < 20 else 0}f}x"
 
 
 def _family(result: Measurement) -> str:

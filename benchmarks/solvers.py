@@ -64,7 +64,7 @@ def solver(
 
     ours, stock, numpy, torch = _OPERATIONS[operation]
     return Workload(
-        "solver gradients" if gradient else "batched solvers" if batch else "large solvers",
+        ("batched" if batch else "large") + (" solver gradients" if gradient else " solvers"),
         describe("grad of " * gradient + operation, shape, dtype, f"rhs={sides}" * (sides > 1)),
         inputs,
         ours=differentiated(ours) if gradient else ours,
@@ -107,7 +107,8 @@ GPU_WORKLOADS = [
 def _random(rng: np.random.Generator, n: int, batch: int) -> Workload:
     operation, dtype = str(rng.choice(list(_OPERATIONS))), str(rng.choice(["float32", "float64"]))
     sides = int(n ** rng.random()) if rng.random() < 0.4 else 1
-    return solver(operation, batch, n, dtype, sides if operation in ("solve", "forward_sub") else 1)
+    sides = sides if operation in ("solve", "forward_sub") else 1
+    return solver(operation, batch, n, dtype, sides, gradient=rng.random() < 0.15)
 
 
 def random_batched(rng: np.random.Generator) -> Workload:

@@ -9,7 +9,10 @@ import numpy as np
 import numr_jax as nx
 from benchmarks.workload import DISTRIBUTIONS, Workload, describe, draw, random_rows
 
-_DTYPES = ("float32",) * 4 + ("float64", "int32", "int64", "bfloat16", "float16", "uint8")
+_DTYPES = (
+    *("float32",) * 4,
+    *("float64", "bfloat16", "float16", "int64", "int32", "int16", "uint8"),
+)
 
 
 def _stable_if_faster(dtype: str) -> dict[str, str]:

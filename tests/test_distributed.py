@@ -3,7 +3,7 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.test_runtime import run_script
+from tests.processes import run_script
 
 SCRIPT = """
     import os

@@ -21,8 +21,8 @@ from numr_jax.webgpu._lowering import WEBGPU
 from tests import test_conv_kernels as convolving
 from tests.data import assert_identical
 from tests.ops import assert_same, compiled_text, for_back_ends, gradient_of, stock_conv
+from tests.processes import linux_only, run_script
 from tests.test_convolution import normal
-from tests.test_runtime import linux_only, run_script
 
 needs_adapter = pytest.mark.webgpu
 on_webgpu = for_back_ends("webgpu")

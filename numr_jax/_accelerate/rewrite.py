@@ -121,7 +121,8 @@ class _Rewriter:
                 params[key] = _wrap(value, partial(self._call_rewritten, value.call_wrapped))
             else:
                 params[key], found = self.rewrite(value)
-                findings += found
+                # JAX's own jitted functions are traced once for all callers, without their lines.
+                findings += [row._replace(source=row.source or _source(eqn)) for row in found]
         unchanged = all(params[key] is value for key, value in eqn.params.items())
         return eqn if unchanged else eqn.replace(params=params), findings
 
@@ -213,8 +214,11 @@ def _all_equations(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
 def _finding(name: str, eqn: JaxprEqn, reason: str | None) -> Finding:
     avals = types_of(eqn.invars)
     operands = ", ".join(f"{aval.dtype}[{','.join(map(str, aval.shape))}]" for aval in avals)
-    source = os.path.basename(source_info_util.summarize(eqn.source_info).split(" (")[0])
-    return Finding(name, operands, source, reason)
+    return Finding(name, operands, _source(eqn), reason)
+
+
+def _source(eqn: JaxprEqn) -> str:
+    return os.path.basename(source_info_util.summarize(eqn.source_info).split(" (")[0])
 
 
 def _default_platform() -> str:
