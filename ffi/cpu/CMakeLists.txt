@@ -31,6 +31,7 @@ set(KERNEL_SOURCES
   solve/solve.cc
   sort/bucket_sort.cc
   sort/cell_sort.cc
+  sort/common_key.cc
   sort/counting_sort.cc
   sort/hash_sort.cc
   sort/key_codec.cc

@@ -7,6 +7,7 @@
 #include "cpu/sort/bucket_sort.h"
 
 #include "cpu/scatter.h"
+#include "cpu/sort/common_key.h"
 
 namespace numr {
 namespace {
@@ -73,21 +74,22 @@ void BucketSorter<Word>::Distribute(const WordRow<Word>& row, Word* storage, Wor
   });
 }
 
-// Nested sorts move the bucket back and forth between its parts of `storage` and `spare`.
+// Nested sorts move the words back and forth between their parts of `storage` and `spare`.
 template <typename Word>
-void BucketSorter<Word>::SortLargeBucket(const WordRow<Word>& row, const Bucket& bucket,
-                                         Word* storage, Word* spare, Workers workers) {
-  Word* const words = storage + bucket.begin;
-  if (IsSorted(words, bucket.size)) return row.sink(bucket.begin, bucket.size, words);
+void BucketSorter<Word>::SortPart(const WordRow<Word>& row, int64_t first, int64_t size,
+                                  Word* storage, Word* spare, Workers workers) {
+  Word* const words = storage + first;
+  if (size == 0) return;
+  if (IsSorted(words, size)) return row.sink(first, size, words);
   const auto source = [&](int64_t begin, int64_t count, Word* out) {
     std::copy_n(words + begin, count, out);
   };
   const auto sink = [&](int64_t begin, int64_t count, Word* sorted) {
-    row.sink(bucket.begin + begin, count, sorted);
+    row.sink(first + begin, count, sorted);
   };
-  const auto range = WordRange<Word>::Of(words, bucket.size, row.tag_bits);
-  BucketSorter().Sort({bucket.size, range, row.tag_bits, source, sink},
-                      spare ? spare + bucket.begin : nullptr, words, workers);
+  const auto range = WordRange<Word>::Of(words, size, row.tag_bits);
+  BucketSorter().Sort({size, range, row.tag_bits, source, sink}, spare ? spare + first : nullptr,
+                      words, workers);
 }
 
 template <typename Word>
@@ -96,6 +98,12 @@ void BucketSorter<Word>::Sort(const WordRow<Word>& row, Word* storage, Word* spa
   workers = workers.For(row.size * kCyclesPerWord);
   if (std::ssize(cell_sorters_) < workers.count()) cell_sorters_.resize(workers.count());
   if (!storage) storage = storage_.Reserve(row.size);
+  if (const auto sizes = SplitAtCommonKey(row, storage, workers)) {
+    const auto [below, with, above] = *sizes;
+    row.sink(below, with, storage + below);
+    SortPart(row, 0, below, storage, spare, workers);
+    return SortPart(row, below + with, above, storage, spare, workers);
+  }
   if (row.size <= kCellSortLimit) {
     row.source(0, row.size, storage);
     return row.sink(0, row.size, cell_sorters_[0].Sort(storage, row.size, row.range, row.tag_bits));
@@ -118,12 +126,12 @@ void BucketSorter<Word>::Sort(const WordRow<Word>& row, Word* storage, Word* spa
                  cell_sorters_[worker].Sort(storage + bucket.begin, bucket.size, bucket.range,
                                             row.tag_bits));
       } else if (!(postponed[i] = needs_all_workers(bucket))) {
-        SortLargeBucket(row, bucket, storage, spare, Workers());
+        SortPart(row, bucket.begin, bucket.size, storage, spare, Workers());
       }
     }
   });
   for (size_t i = 0; i < buckets_.size(); ++i) {
-    if (postponed[i]) SortLargeBucket(row, buckets_[i], storage, spare, workers);
+    if (postponed[i]) SortPart(row, buckets_[i].begin, buckets_[i].size, storage, spare, workers);
   }
 }
 

@@ -9,16 +9,6 @@
 
 namespace numr {
 
-template <typename Word>
-struct WordRow {
-  int64_t size;
-  WordRange<Word> range;
-  int tag_bits;  // words with equal keys must arrive in the order of their tags
-  WordSource<Word> source;
-  // Called, perhaps from several threads, on disjoint pieces that never divide a key.
-  WordSink<Word> sink;
-};
-
 // Sorts one row of any length, across threads.
 template <typename Word>
 class BucketSorter {
@@ -37,8 +27,8 @@ class BucketSorter {
 
   void Sort(const WordRow<Word>& row, Word* storage, Word* spare, Workers workers);
   void Distribute(const WordRow<Word>& row, Word* storage, Workers workers);
-  void SortLargeBucket(const WordRow<Word>& row, const Bucket& bucket, Word* storage, Word* spare,
-                       Workers workers);
+  void SortPart(const WordRow<Word>& row, int64_t first, int64_t size, Word* storage, Word* spare,
+                Workers workers);
 
   Histogram histogram_;
   std::vector<Bucket> buckets_;

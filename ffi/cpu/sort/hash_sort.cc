@@ -7,18 +7,20 @@
 #include <vector>
 
 #include "cpu/memory.h"
+#include "cpu/sort/common_key.h"
 #include "cpu/sort/key_codec.h"
 #include "cpu/sort/ties.h"
 
 namespace numr {
 namespace {
 
-// The first block decides whether to go on, and must be a small part of the row.
+// The first blocks decide whether to go on, and must be a small part of the row.
 constexpr int64_t kBlock = 512;
 constexpr int64_t kShortestRow = 16 * kBlock;
 // Tables stay in the L2 cache, and small beside the row.
 constexpr int64_t kMostDistinct = 16384;
 constexpr int64_t kElementsPerDistinct = 16;
+constexpr int kLuckyRepeats = 3;  // that a sample may lack by chance
 // A collision costs a mispredicted branch, so a table grows to this sparseness if it may.
 constexpr int64_t kSlotsPerEntry = 16;
 constexpr int kLongestProbe = 64;  // only values made to collide come near it
@@ -31,15 +33,34 @@ class alignas(kCacheLineBytes) Counter {
     uint32_t count;  // 0 in an empty slot
   };
 
-  explicit Counter(int64_t most_slots) : most_slots_(most_slots) {}
+  Counter(int64_t most_slots, std::optional<Signed<Bits>> common)
+      : most_slots_(most_slots), common_(common) {}
 
-  int64_t distinct() const { return distinct_; }
+  int64_t hashed() const { return hashed_; }
   const std::vector<Slot>& slots() const { return slots_; }
+
+  // Among n draws from `most` equally likely values, about n^2 / (2 most + n) are repeats.
+  bool SeemsToExceed(int64_t most) const {
+    const double n = hashed_, repeats = hashed_ - distinct_;
+    return distinct_ > most || (repeats + kLuckyRepeats) * (2 * most + n) < n * n;
+  }
 
   // Takes up to kBlock elements. Returns false if the table is no longer usable.
   bool Add(const Bits* elements, int64_t count) {
     const int64_t wanted = std::clamp(kSlotsPerEntry * distinct_, 4 * kBlock, most_slots_);
     if (std::ssize(slots_) < wanted && !Grow(wanted)) return false;
+    Signed<Bits> others[kBlock + kLanes<Bits>];
+    if (common_ && count == kBlock) {
+      Signed<Bits>* end = others;
+      const Vec<Signed<Bits>> common = Splat(*common_);
+      for (int64_t i = 0; i < kBlock; i += kLanes<Bits>) {
+        const auto v = Vec<Signed<Bits>>(Load(elements + i));
+        end = Compress(v, NonzeroBits(v ^ common), end);
+      }
+      elements = reinterpret_cast<Bits*>(others), count = end - others;
+      if (count < kBlock && !Insert({Bits(*common_), uint32_t(kBlock - count)})) return false;
+    }
+    hashed_ += count;
     const int shift = shift_;
     Slot* const slots = slots_.data();
     uint32_t homes[kBlock];
@@ -84,9 +105,10 @@ class alignas(kCacheLineBytes) Counter {
   }
 
   int64_t most_slots_;
+  std::optional<Signed<Bits>> common_;  // which is counted apart
   std::vector<Slot> slots_;
   int shift_ = 0;
-  int64_t distinct_ = 0;
+  int64_t distinct_ = 0, hashed_ = 0;
 };
 
 template <typename Bits>
@@ -95,19 +117,20 @@ bool SortAs(const SortProblem& problem, Workers workers) {
   const int64_t length = problem.shape.length;
   const int64_t most = std::min(kMostDistinct, length / (kElementsPerDistinct * workers.count()));
   const int64_t most_slots = std::max<int64_t>(std::bit_floor(uint64_t(8 * most)), 4 * kBlock);
-  std::vector<Counter<Bits>> counters(workers.count(), Counter<Bits>(most_slots));
-  // With `most` equally likely values, about kBlock^2 / (2 most) elements of a block are repeats.
-  const int64_t least_repeats = std::min(kBlock * kBlock / (2 * most + kBlock), kBlock);
-  if (!counters[0].Add(row, kBlock) || kBlock - counters[0].distinct() < least_repeats)
-    return false;
+  const auto common = CommonKey(problem.input.as<Signed<Bits>>(), 0);
+  std::vector<Counter<Bits>> counters(workers.count(), Counter<Bits>(most_slots, common));
+  int64_t start = 0;  // no thread is woken until the values have had a chance to repeat
+  for (; counters[0].hashed() < kBlock && start < kShortestRow; start += kBlock) {
+    if (!counters[0].Add(row + start, kBlock) || counters[0].SeemsToExceed(most)) return false;
+  }
 
   std::atomic<bool> usable = true;
-  const Chunks chunks{length - kBlock, workers.Tasks(length / kShortestRow)};
+  const Chunks chunks{length - start, workers.Tasks(length / kShortestRow)};
   ParallelFor(workers, chunks.count, [&](int64_t chunk, int worker) {
     Counter<Bits>& counter = counters[worker];
-    const int64_t end = kBlock + chunks.Begin(chunk + 1);
-    for (int64_t at = kBlock + chunks.Begin(chunk); at < end && usable; at += kBlock) {
-      if (!counter.Add(row + at, std::min(kBlock, end - at)) || counter.distinct() > most)
+    const int64_t end = start + chunks.Begin(chunk + 1);
+    for (int64_t at = start + chunks.Begin(chunk); at < end && usable; at += kBlock) {
+      if (!counter.Add(row + at, std::min(kBlock, end - at)) || counter.SeemsToExceed(most))
         usable = false;
     }
   });

@@ -5,6 +5,7 @@
 //   rows in order         presorted       a copy
 //   few possible keys     counting_sort   a histogram
 //   few distinct values   hash_sort       a hash table of counts
+//   one frequent key      common_key      a split around it, and then as below
 //   other rows            bucket_sort     distribution into buckets across threads, and then
 //                         cell_sort       distribution within the cache
 //
@@ -56,7 +57,7 @@ bool SuitsLanes(const SortProblem& problem) {
 template <typename Word>
 void Emit(const SortProblem& problem, const KeyCodec& codec, Packing packing, AxisShape shape,
           int64_t offset, const Word* words) {
-  const Word tag_mask = ~Word(~Unsigned<Word>{0} << packing.tag_bits);
+  const Word tag_mask = TagMask<Word>(packing.tag_bits);
   const auto tag_of = [tag_mask](Word word) { return word & tag_mask; };
   const int64_t count = shape.size();
   if (problem.values && codec.IsExact(packing)) {

@@ -10,7 +10,7 @@ namespace {
 // The first i >= from whose word has the same key as the one `stride` further on, or else `count`.
 template <typename Word>
 int64_t FindTie(const Word* words, int64_t from, int64_t count, int64_t stride, int tag_bits) {
-  const Word key_bits = Word(~Unsigned<Word>{0} << tag_bits);
+  const Word key_bits = ~TagMask<Word>(tag_bits);
   for (; from + stride + kLanes<Word> <= count; from += kLanes<Word>) {
     const Vec<Word> difference = (Load(words + from) ^ Load(words + from + stride)) & key_bits;
     const uint64_t ties = NonzeroBits(difference) ^ LowBits(kLanes<Word>);
@@ -47,7 +47,7 @@ class TieBreaker {
  private:
   static constexpr int64_t kShortRun = 16;  // std::sort is an insertion sort up to here
 
-  Word Tag(Word word) const { return word & ~Word(~Unsigned<Word>{0} << tag_bits_); }
+  Word Tag(Word word) const { return word & TagMask<Word>(tag_bits_); }
   Bits Element(const Bits* row, Word word) const { return row[Tag(word) * stride_]; }
 
   void SortRun(const Bits* row, Word* run, int64_t count, int dropped_bits) {

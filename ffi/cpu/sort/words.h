@@ -18,6 +18,11 @@ inline constexpr Word kLeastWord = std::numeric_limits<Word>::min();
 template <typename Word>
 inline constexpr Word kGreatestWord = std::numeric_limits<Word>::max();
 
+template <typename Word>
+constexpr Word TagMask(int tag_bits) {
+  return ~Word(~Unsigned<Word>{0} << tag_bits);
+}
+
 // Words are produced and consumed in blocks of this many, which stay in the L1 cache.
 inline constexpr int64_t kWordBlock = 1024;
 
@@ -42,6 +47,16 @@ struct WordRange {
     VisitAtLeastOnce(words, count, [&](Vec<Word> v) { low = Min(low, v), high = Max(high, v); });
     return {Word(ReduceMin(low) >> tag_bits << tag_bits), ReduceMax(high)};
   }
+};
+
+template <typename Word>
+struct WordRow {
+  int64_t size;
+  WordRange<Word> range;
+  int tag_bits;  // words with equal keys must arrive in the order of their tags
+  WordSource<Word> source;
+  // Called, perhaps from several threads, on disjoint pieces that never divide a key.
+  WordSink<Word> sink;
 };
 
 // Cuts a range into cells of equal width, a power of two. Words of one key always share a cell.
