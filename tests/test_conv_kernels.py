@@ -130,6 +130,8 @@ DENSE = {
         (24, 24, 1, 3),
         {"dilation": (1, 900), "padding": ((0, 0), (1800, 0))},
     ),
+    "few filters": ((2, 131, 9, 11), (9, 131, 3, 2), SAME),
+    "few filters, grouped": ((2, 140, 1, 300), (6, 70, 1, 3), {}),
     "a single column": ((2, 5, 300, 1), (7, 5, 4, 1), {}),
 }
 FEW_CHANNELS = {
@@ -138,6 +140,9 @@ FEW_CHANNELS = {
     "depthwise, halving": ((3, 9, 27, 13), (9, 1, 3, 3), {"stride": (2, 2), **SAME}),
     "depthwise, small": ((5, 40, 7, 7), (40, 1, 7, 7), {"padding": ((3, 3), (3, 3))}),
     "depthwise, dilated": ((2, 21, 27, 29), (21, 1, 3, 9), {"dilation": (2, 3), **SAME}),
+    "depthwise, halving small": ((3, 20, 28, 27), (20, 1, 3, 3), {"stride": (2, 2), **SAME}),
+    "depthwise, dilated square": ((2, 5, 33, 35), (5, 1, 3, 3), {"dilation": (6, 2), **SAME}),
+    "colour blur": ((2, 3, 170, 150), (3, 1, 5, 5), {"padding": ((2, 2), (2, 2))}),
     "multiplier": ((2, 18, 12, 20), (54, 1, 3, 3), {}),
     "multiplier, small": ((2, 40, 5, 4), (80, 1, 3, 3), SAME),
     "far apart": ((1, 64, 1, 8001), (64, 1, 1, 2), {"stride": (1, 1000), "dilation": (1, 8000)}),
@@ -194,9 +199,33 @@ def test_any_geometry(seed, dtype, channels_last):
     check_random_geometry(seed, dtype, channels_last)
 
 
+@given(st.integers(0, 2**32), st.sampled_from([np.float32, np.float64, np.float16]), st.booleans())
+def test_any_depthwise_layer(seed, dtype, channels_last):
+    """Square windows and equal strides have kernels of their own."""
+    rng = np.random.default_rng(seed)
+    groups, *sizes = (int(most ** rng.uniform(0.1, 1)) for most in (20, 200, 200))
+    taps, scale = int(rng.choice([3, 3, 5, 7])), rng.integers(4)
+    stride, dilation, spread = ((1 + int(scale == i),) * 2 for i in range(3))
+    padding = tuple(tuple(rng.integers(-min(size // 2, 2), 8, 2).tolist()) for size in sizes)
+    shapes = (2, groups, *sizes), (groups * int(rng.choice([1, 1, 2])), 1, taps, taps)
+    check(*shapes, dtype, channels_last, stride, padding, dilation, spread)
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-@pytest.mark.parametrize("name", ["Winograd", "stem", "transposed", "depthwise", "stencil"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Winograd",
+        "stem",
+        "transposed",
+        "few filters",
+        "depthwise",
+        "depthwise, halving small",
+        "colour blur",
+        "stencil",
+    ],
+)
 @both_back_ends
 def test_a_nan_or_infinity_reaches_only_its_windows(name, poison, channels_last, back_end):
     x_shape, w_shape, options = (DENSE | FEW_CHANNELS)[name]
@@ -257,6 +286,7 @@ def test_a_causal_convolution_is_exactly_causal(groups, channels_last, back_end)
         "stem",
         "pointwise",
         "few pixels",
+        "few filters, grouped",
         "transposed",
         *FEW_CHANNELS,
     ],

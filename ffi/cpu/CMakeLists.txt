@@ -9,9 +9,11 @@ set(KERNEL_SOURCES
   conv/dense.cc
   conv/depthwise.cc
   conv/dot_products.cc
+  conv/packed_weights.cc
   conv/plan.cc
   conv/slide.cc
   conv/slider.cc
+  conv/strips.cc
   conv/weight_gradient.cc
   conv/window.cc
   conv/winograd.cc

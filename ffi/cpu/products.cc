@@ -3,10 +3,10 @@
 #include "cpu/products.h"
 
 #include <algorithm>
-#include <array>
+#include <iterator>
 
 #include "common/shapes.h"
-#include "cpu/simd.h"
+#include "cpu/simd_intrinsics.h"
 
 namespace numr {
 namespace {
@@ -29,7 +29,7 @@ constexpr int64_t Tiles(int64_t count, int size) {
 
 struct Shape {
   int rows, vectors;
-  bool elementwise;
+  Factor factor = Factor::kScalar;
 
   // A step is bound by the multiply-adds, their latency or the loads; these also take issue slots.
   // Loads of b cost more: they are often unaligned, or come from the L2 cache.
@@ -41,16 +41,37 @@ struct Shape {
 };
 
 // The accumulators and operands fill the vector registers; the pointers, the general ones.
-constexpr std::array kShapes = {
+using enum Factor;
+constexpr Shape kShapes[] = {
 #if defined(__AVX512F__) || defined(__aarch64__)
-    Shape{6, 4, false}, Shape{8, 2, false}, Shape{4, 5, false},
+    {6, 4},          {8, 2},          {4, 5},
 #else
-    Shape{6, 2, false},
+    {6, 2},
 #endif
-    Shape{4, 3, false}, Shape{2, 5, false}, Shape{8, 1, false}, Shape{1, 8, false},
-    Shape{4, 3, true},  Shape{6, 2, true},  Shape{10, 1, true}, Shape{9, 1, true},
-    Shape{8, 1, true},  Shape{4, 1, true},
+    {4, 3},          {2, 5},          {8, 1},          {1, 8},
+#if defined(__AVX512F__)
+    {6, 4, kPiece},  {8, 3, kPiece},  {5, 5, kPiece},  {8, 2, kPiece},
+#else
+    {6, 2, kPiece},  {4, 3, kPiece},
+#endif
+    {8, 1, kPiece},  {4, 3, kVector}, {6, 2, kVector}, {10, 1, kVector},
+    {9, 1, kVector}, {8, 1, kVector}, {4, 1, kVector},
 };
+
+// The vector of c that a vector of sums gives.
+template <Factor kFactor, typename V>
+NUMR_INLINE auto Condense(V v) {
+  if constexpr (kFactor == kPiece) {
+    constexpr int kWidth = kPieceLanes<LaneOf<V>>;
+    v += Shuffle<[](int i) { return i ^ 1; }>(v, v);
+    if constexpr (kWidth == 4) v += Shuffle<[](int i) { return i ^ 2; }>(v, v);
+    return [&]<int... I>(std::integer_sequence<int, I...>) NUMR_INLINE_LAMBDA {
+      return __builtin_shufflevector(v, v, (I * kWidth)...);
+    }(std::make_integer_sequence<int, kPieces>{});
+  } else {
+    return v;
+  }
+}
 
 // Rows and vectors past the end repeat the last one. `earlier` holds the sums between stretches.
 template <typename T, Shape kShape>
@@ -81,7 +102,10 @@ NUMR_INLINE void RunTile(const Products<T>& p, int64_t first_row, int64_t first_
   }
   for (const auto [a_at, b_at] : stretch) {
     const auto a_value = [&, a_at = a_at](int r) NUMR_INLINE_LAMBDA {
-      return kShape.elementwise ? Load(a[r] + a_at) : Splat(a[r][a_at]);
+      const T* const at = a[r] + a_at;
+      return kShape.factor == kVector  ? Load(at)
+             : kShape.factor == kPiece ? SplatPiece(at)
+                                       : Splat(*at);
     };
     const auto b_value = [&, b_at = b_at](int v) NUMR_INLINE_LAMBDA { return Load(b[v] + b_at); };
     // The shorter side is held in registers while the longer one passes by.
@@ -111,26 +135,32 @@ NUMR_INLINE void RunTile(const Products<T>& p, int64_t first_row, int64_t first_
   int64_t c_at[kVectors];
   Unroll<kRows>([&](auto r) NUMR_INLINE_LAMBDA { c[r] = p.c + p.c_rows[row(r)]; });
   Unroll<kVectors>([&](auto v) NUMR_INLINE_LAMBDA { c_at[v] = p.c_vectors[vector(v)]; });
+  using Result = decltype(Condense<kShape.factor>(V{}));
+  Result results[kRows][kVectors];
+  const auto load = [](const T* at) NUMR_INLINE_LAMBDA { return Load<T, kLanesOf<Result>>(at); };
+  for_tile([&](int r, int v)
+               NUMR_INLINE_LAMBDA { results[r][v] = Condense<kShape.factor>(sums[r][v]); });
   if (p.start == p.kAccumulate) {
-    for_tile([&](int r, int v) NUMR_INLINE_LAMBDA { sums[r][v] += Load(c[r] + c_at[v]); });
+    for_tile([&](int r, int v) NUMR_INLINE_LAMBDA { results[r][v] += load(c[r] + c_at[v]); });
   } else if (p.start == p.kSubtract) {
     for_tile([&](int r, int v)
-                 NUMR_INLINE_LAMBDA { sums[r][v] = Load(c[r] + c_at[v]) - sums[r][v]; });
+                 NUMR_INLINE_LAMBDA { results[r][v] = load(c[r] + c_at[v]) - results[r][v]; });
   } else if (p.start == p.kBiasPerRow) {
-    for_tile([&](int r, int v) NUMR_INLINE_LAMBDA { sums[r][v] += p.bias[row(r)]; });
+    for_tile([&](int r, int v) NUMR_INLINE_LAMBDA { results[r][v] += p.bias[row(r)]; });
   } else if (p.start == p.kBiasPerVector) {
-    for_tile([&](int r, int v) NUMR_INLINE_LAMBDA { sums[r][v] += Load(p.bias + c_at[v]); });
+    for_tile([&](int r, int v) NUMR_INLINE_LAMBDA { results[r][v] += load(p.bias + c_at[v]); });
   }
-  for_tile([&](int r, int v) NUMR_INLINE_LAMBDA { Store(c[r] + c_at[v], sums[r][v]); });
+  for_tile([&](int r, int v) NUMR_INLINE_LAMBDA { Store(c[r] + c_at[v], results[r][v]); });
 }
 
 template <typename T, Shape kShape>
 [[gnu::noinline]] void RunTiles(const Products<T> p) {
+  constexpr bool kElementwise = kShape.factor == kVector;
   const int64_t steps = p.steps.size();
-  const int64_t most = kStretchBytes / (kVectorBytes * (kShape.elementwise ? 1 : kShape.vectors));
+  const int64_t most = kStretchBytes / (kVectorBytes * (kElementwise ? 1 : kShape.vectors));
   const int64_t length = steps <= most ? steps : CeilDiv(steps, CeilDiv(steps, most));
   // Rows of vectors would flush the cache, so there one tile of rows stays while b passes by.
-  constexpr int64_t kBlock = kShape.elementwise ? kShape.rows : RoundUp(kBlockRows, kShape.rows);
+  constexpr int64_t kBlock = kElementwise ? kShape.rows : RoundUp(kBlockRows, kShape.rows);
   Vec<T> earlier[kBlock * kShape.vectors];
   asm("" : "=m"(earlier));  // keeps it out of the registers
   for (int64_t top = 0; top < p.rows; top += kBlock) {
@@ -161,10 +191,10 @@ void Products<T>::Run() const {
   int64_t least_cost = INT64_MAX;
   Shape shape{};
   void (*run)(Products) = nullptr;
-  Unroll<kShapes.size()>([&](auto i) NUMR_INLINE_LAMBDA {
+  Unroll<std::size(kShapes)>([&](auto i) NUMR_INLINE_LAMBDA {
     constexpr Shape kShape = kShapes[i];
     const int64_t cost = kShape.Cost(rows, vectors);
-    if (kShape.elementwise == elementwise && cost < least_cost) {
+    if (kShape.factor == factor && cost < least_cost) {
       least_cost = cost, shape = kShape, run = RunTiles<T, kShape>;
     }
   });

@@ -14,11 +14,18 @@ struct Step {
   int64_t a, b;
 };
 
+// How much of the operand `a` one multiplication takes.
+enum class Factor {
+  kScalar,
+  kPiece,  // 16 bytes, against each piece of b's vector; a piece's lanes add up to one lane of c
+  kVector,
+};
+
 // For each row r and each vector v, this computes the vector
 //
 //   c[c_rows[r] + c_vectors[v]] = start + sum over steps s of A * b[b_vectors[v] + s.b]
 //
-// where A is the scalar a[a_rows[r] + s.a] or, if `elementwise`, the vector at that place.
+// where A is the `factor` at a[a_rows[r] + s.a].
 // kSubtract takes the sum from c. Unless c is read, vectors of c may overlap where their values
 // agree.
 template <typename T>
@@ -32,7 +39,7 @@ struct Products {
   int64_t rows, vectors;
   const int64_t *a_rows, *c_rows;
   const int64_t *b_vectors, *c_vectors;
-  bool elementwise = false;
+  Factor factor = Factor::kScalar;
   Start start = kZero;
   const T* bias = nullptr;  // read at r, or at c_vectors[v]
 

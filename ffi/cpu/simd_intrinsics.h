@@ -2,6 +2,7 @@
 // vectors assembled from 16-byte pieces. This is the only file that names an instruction.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <limits>
@@ -116,16 +117,78 @@ NUMR_INLINE int32_t* AppendSetBits(uint64_t bits, int32_t first, int32_t* out) {
   return out;
 }
 
-// Stops the compiler from loading a vector again for each of its uses.
+// For loads and stores of adjacent lanes, which do not touch the memory of the others.
+#if defined(__AVX512F__)
+template <typename T>
+using LaneMask = std::conditional_t<sizeof(T) == 4, __mmask16, __mmask8>;
+#else
+template <typename T>
+using LaneMask = Vec<IntegerOf<T>>;
+#endif
+
+// The lanes in [begin, end), which may reach past the vector.
+template <typename T>
+NUMR_INLINE LaneMask<T> LanesBetween(int64_t begin, int64_t end) {
+  const auto below = [](int64_t bound) -> LaneMask<T> {
+    const IntegerOf<T> count = std::clamp<int64_t>(bound, 0, kLanes<T>);
+#if defined(__AVX512F__)
+    return (1 << count) - 1;
+#else
+    return Iota<IntegerOf<T>>() < count;
+#endif
+  };
+  return below(end) & ~below(begin);
+}
+
+// The other lanes are zero.
+template <typename T>
+NUMR_INLINE Vec<T> LoadWhere(LaneMask<T> mask, const T* from) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps(mask, from);
+  if constexpr (sizeof(T) == 8) return _mm512_maskz_loadu_pd(mask, from);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) return _mm256_maskload_ps(from, __m256i(mask));
+  if constexpr (sizeof(T) == 8) return _mm256_maskload_pd(from, __m256i(mask));
+#else
+  if (mask[0] & mask[kLanes<T> - 1]) [[likely]]
+    return Load(from);
+  Vec<T> v{};
+  for (int i = 0; i < kLanes<T>; ++i) v[i] = mask[i] ? from[i] : 0;
+  return v;
+#endif
+}
+
+template <typename T>
+NUMR_INLINE void StoreWhere(LaneMask<T> mask, T* to, Vec<T> v) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, mask, v);
+  if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, mask, v);
+#else
+  // AVX2's own masked store is slow on AMD's processors.
+  if (mask[0] & mask[kLanes<T> - 1]) [[likely]]
+    return Store(to, v);
+  for (int i = 0; i < kLanes<T>; ++i) {
+    if (mask[i]) to[i] = v[i];
+  }
+#endif
+}
+
+// Stops the compiler from loading a vector or a LaneMask again for each of its uses.
 template <typename V>
 NUMR_INLINE void KeepInRegister([[maybe_unused]] V& v) {
 #ifdef __x86_64__
-  asm("" : "+v"(v));
+  if constexpr (std::is_integral_v<V>) {
+    asm("" : "+Yk"(v));
+  } else {
+    asm("" : "+v"(v));
+  }
 #endif
 }
 
 inline constexpr int kPieceBytes = 16;
 inline constexpr int kPieces = kVectorBytes / kPieceBytes;
+template <typename T>
+inline constexpr int kPieceLanes = kPieceBytes / sizeof(T);
 
 // Lane i of the result is lane order[i] of v, which is a piece of bytes or a vector of 32-bit
 // lanes.
@@ -152,7 +215,7 @@ NUMR_INLINE V Permute(V v, V order) {
 template <typename T>
 NUMR_INLINE Vec<T> LoadPieces(const T* from, [[maybe_unused]] int64_t stride) {
 #if defined(__AVX2__)
-  const auto piece = [&](int p) { return __m128i(Load<T, 16 / sizeof(T)>(from + p * stride)); };
+  const auto piece = [&](int p) { return __m128i(Load<T, kPieceLanes<T>>(from + p * stride)); };
 #if defined(__AVX512F__)
   __m512i v = _mm512_inserti32x4(_mm512_castsi128_si512(piece(0)), piece(1), 1);
   return Vec<T>(_mm512_inserti32x4(_mm512_inserti32x4(v, piece(2), 2), piece(3), 3));
@@ -164,9 +227,21 @@ NUMR_INLINE Vec<T> LoadPieces(const T* from, [[maybe_unused]] int64_t stride) {
 #endif
 }
 
+// A vector with the 16 bytes at `from` in each piece.
+template <typename T>
+NUMR_INLINE Vec<T> SplatPiece(const T* from) {
+#if defined(__AVX512F__)
+  return Vec<T>(_mm512_maskz_broadcast_f32x4(-1, __m128(Load<T, kPieceLanes<T>>(from))));
+#elif defined(__AVX2__)
+  return Vec<T>(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)));
+#else
+  return Load(from);
+#endif
+}
+
 template <int kPiece, typename V>
 NUMR_INLINE void StorePiece(LaneOf<V>* to, V v) {
-  constexpr int kCount = kPieceBytes / sizeof(LaneOf<V>);
+  constexpr int kCount = kPieceLanes<LaneOf<V>>;
   [&]<int... I>(std::integer_sequence<int, I...>) NUMR_INLINE_LAMBDA {
     Store(to, __builtin_shufflevector(v, v, (kPiece * kCount + I)...));
   }(std::make_integer_sequence<int, kCount>{});

@@ -94,6 +94,9 @@ void CheckConvolution(const Workers& workers) {
       {2, 1, 3, 27, 31, 45, 7, 2},   // a stem
       {3, 1, 70, 50, 9, 13, 1, 1},   // pointwise
       {1, 1, 40, 48, 2, 2, 3, 1},    // few pixels
+      {2, 1, 67, 9, 9, 11, 3, 1},    // few filters
+      {2, 3, 1, 1, 70, 50, 5, 1},    // a blur
+      {2, 9, 1, 1, 28, 27, 3, 2},    // halving planes
       {2, 8, 4, 4, 14, 29, 3, 1},    // grouped
       {3, 37, 1, 1, 30, 45, 3, 1},   // depthwise
       {2, 70, 1, 1, 31, 40, 5, 2},   // depthwise, strided

@@ -29,7 +29,7 @@ ConvProblem WithLongRows(ConvProblem p) {
   return p;
 }
 
-// Calls visit.operator()<T>(phase) for each phase, with T the type of the arithmetic.
+// Calls visit(phase) for each phase.
 template <typename Visit>
 void ForEachPhase(const ConvProblem& problem, Visit visit) {
   const ConvGeometry& g = problem.geometry;
@@ -44,16 +44,22 @@ void ForEachPhase(const ConvProblem& problem, Visit visit) {
                     .Every(kColumn, columns.first_weight, columns.weight_step);
       phase.y = problem.y.Every(kRow, i, row_phases).Every(kColumn, j, column_phases);
       phase.y.gaps_are_idle = problem.y.strides[kColumn] == 1 && column_phases == 2;
-      problem.y.dtype.bytes == 8 ? visit.template operator()<double>(WithLongRows(phase))
-                                 : visit.template operator()<float>(WithLongRows(phase));
+      visit(WithLongRows(phase));
     }
   }
 }
 
-bool HasTerms(const ConvGeometry& g) { return Volume(g.weights()) != 0 && Volume(g.input()) != 0; }
+bool HasTerms(const ConvGeometry& g) {
+  return Volume(g.weights()) && Volume(g.input()) && Volume(g.output());
+}
 
+template <typename T>
 void Forward(const ConvProblem& problem, Workers workers) {
-  ForEachPhase(problem, [&]<typename T>(const ConvProblem& phase) {
+  workers = workers.For(ConvCycles(problem.geometry));
+  if (HasTerms(problem.geometry) && SuitsStrips(problem, kLanes<T>, false) &&
+      StripForward<T>(problem, workers))
+    return;
+  ForEachPhase(problem, [&](const ConvProblem& phase) {
     const ConvGeometry& g = phase.geometry;
     const Workers team = workers.For(ConvCycles(g));
     if (!HasTerms(g)) {
@@ -69,17 +75,18 @@ void Forward(const ConvProblem& problem, Workers workers) {
   });
 }
 
+template <typename T>
 void WeightGradient(const ConvProblem& problem, Workers workers) {
   const ConvGeometry& g = problem.geometry;
   // Otherwise the one phase writes every weight.
-  if (!HasTerms(g) || Volume(g.output()) == 0 ||
-      g.rows.input_dilation * g.columns.input_dilation > 1) {
+  if (!HasTerms(g) || g.rows.input_dilation * g.columns.input_dilation > 1) {
     FillWithZeros(problem.w, g.weights());
   }
-  ForEachPhase(problem, [&]<typename T>(const ConvProblem& phase) {
+  ForEachPhase(problem, [&](const ConvProblem& phase) {
     const Workers team = workers.For(ConvCycles(phase.geometry));
     if (!HasTerms(phase.geometry)) return;
     if (SuitsWinograd(phase, kLanes<T>) && WinogradWeightGradient<T>(phase, team)) return;
+    if (SuitsStrips(phase, kLanes<T>, true) && StripWeightGradient<T>(phase, team)) return;
     const Lanes lanes = ChooseLanes(phase, kLanes<T>, true);
     if (Slides(phase.geometry, lanes) && DepthwiseWeightGradient<T>(phase, lanes, team)) return;
     DenseWeightGradient<T>(phase, lanes == Lanes::kGroups ? Lanes::kPixels : lanes, team);
@@ -102,7 +109,7 @@ void Conv(const ConvProblem& problem, const Broadcast& batch, const Workers& wor
                      problem.allow_winograd};
     part.w.data += weights * Volume(g.weights()) * part.w.dtype.bytes;
     if (part.bias) part.bias += bias * g.groups * g.out_channels * std::max(part.y.dtype.bytes, 4);
-    Forward(part, within);
+    (part.y.dtype.bytes == 8 ? Forward<double> : Forward<float>)(part, within);
   };
   ParallelRows<std::monostate>(workers, batch.size() / g.images, ConvCycles(g), body);
 }
@@ -116,7 +123,7 @@ void ConvWeightGradient(const ConvProblem& problem, const Broadcast& batch,
     part.x = problem.x.At({items[0] * g.images});
     part.y = problem.y.At({items[1] * g.images});
     part.w.data += i * Volume(g.weights()) * part.w.dtype.bytes;
-    WeightGradient(part, within);
+    (part.y.dtype.bytes == 8 ? WeightGradient<double> : WeightGradient<float>)(part, within);
   };
   ParallelRows<std::monostate>(workers, batch.size(), ConvCycles(g), body);
 }

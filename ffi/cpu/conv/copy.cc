@@ -41,13 +41,15 @@ NUMR_INLINE void CopyRows(const From* from, To* to, CopyAxis rows, CopyAxis row,
     }
   };
   constexpr int kLong = kVectorBytes / std::min(sizeof(From), sizeof(To));
-  constexpr int kShort = std::max<int>(kLong / 2, 2);
+  constexpr int kShort = std::max<int>(kLong / 2, 2), kShortest = 4;
   if (row.to == 1 && row.size >= kLong && row.from <= 2) {
     row.from == 1   ? in_steps.template operator()<kLong, 1>()
     : row.from == 2 ? in_steps.template operator()<kLong, 2>()
                     : in_steps.template operator()<kLong, 0>();
   } else if (row.to == 1 && row.size >= kShort && row.from == 1) {
     in_steps.template operator()<kShort, 1>();
+  } else if (row.to == 1 && row.size >= kShortest && row.from == 1) {
+    in_steps.template operator()<kShortest, 1>();
   } else if (std::is_same_v<From, To> && row.gaps_are_idle && row.to == 2 && row.from == 1 &&
              row.size > kLanes<To>) {
     // Whole vectors are stored, with the elements between written back as they were.

@@ -1,13 +1,15 @@
 // The direct convolution. The output is cut into boxes; for each, a Window presents the input and
-// one call of Products per group does the arithmetic, with channels and taps as its steps. The two
+// one call of Products per group does the arithmetic, with channels and taps as its steps. The
 // ways to fill the lanes differ only in their tables:
 //
 //   lanes      rows              vectors           weights
 //   channels   pixels            output channels   packed, a panel per vector
+//   inputs     pixels            a few of those    the same, with a piece of channels per filter
 //   pixels     output channels   runs of pixels    read in place
 #include "cpu/conv/output_box.h"
 #include "cpu/conv/packed_weights.h"
 #include "cpu/conv/passes.h"
+#include "cpu/simd_intrinsics.h"
 
 namespace numr {
 namespace {
@@ -27,6 +29,8 @@ class DenseKernel {
               const Extents& largest)
       : problem_(problem),
         by_pixels_(lanes == Lanes::kPixels),
+        factor_(lanes == Lanes::kInputs ? Factor::kPiece : Factor::kScalar),
+        width_(lanes == Lanes::kInputs ? kPieces : kLanes<T>),
         weights_(weights),
         // Many planes read in place would compete for the same cache sets.
         window_(problem.geometry, problem.x, InputsOf(problem.geometry, {{}, largest}).size,
@@ -34,10 +38,11 @@ class DenseKernel {
                 !by_pixels_ || (largest[kColumn] >= kLanes<T> && problem.geometry.in_channels <= 4)
                     ? Aliasing::kUnpadded
                     : Aliasing::kNever),
-        output_(problem.y, largest, LaneAxis(lanes), largest[LaneAxis(lanes)] >= kLanes<T>) {
+        output_(problem.y, largest, LaneAxis(lanes), largest[LaneAxis(lanes)] >= width_) {
     steps_.reserve(problem.geometry.in_channels * problem.geometry.taps());
-    weights.ForEachTerm(problem.geometry, [&](int64_t channel, int64_t row, int64_t column) {
-      const int64_t x = channel * window_.step(kChannel) + window_.Tap(row, column);
+    weights.ForEachTerm([&](int64_t channel, int64_t row, int64_t column) {
+      const int64_t first = VectorStart(channel, problem.geometry.in_channels, kLanes<T> / width_);
+      const int64_t x = first * window_.step(kChannel) + window_.Tap(row, column);
       const int64_t w = weights.view().Offset({0, 0, channel, row, column});
       steps_.push_back(by_pixels_ ? Step{w, x} : Step{x, w});
     });
@@ -52,7 +57,7 @@ class DenseKernel {
       const int64_t group = box.begin[kGroup] + i;
       const T* const inputs = x + i * window_.step(kGroup);
       const T* const w = weights_.view()
-                             .At({by_pixels_ ? first_filter : first_filter / kLanes<T>, group})
+                             .At({by_pixels_ ? first_filter : first_filter / width_, group})
                              .template as<T>();
       Products<T> products{by_pixels_ ? w : inputs,
                            by_pixels_ ? inputs : w,
@@ -63,13 +68,14 @@ class DenseKernel {
                            a_rows_.data(),
                            c_rows_.data(),
                            b_vectors_.data(),
-                           c_vectors_.data()};
+                           c_vectors_.data(),
+                           factor_};
       T padded_bias[kLanes<T>] = {};
       if (problem_.bias) {
         products.start = by_pixels_ ? products.kBiasPerRow : products.kBiasPerVector;
         products.bias = reinterpret_cast<const T*>(problem_.bias) +
                         group * problem_.geometry.out_channels + first_filter;
-        if (filters < kLanes<T>)
+        if (filters < width_)
           std::copy_n(std::exchange(products.bias, padded_bias), filters, padded_bias);
       }
       // Unpacked weights are swept a few terms at a time, which reads them in long stretches.
@@ -96,13 +102,15 @@ class DenseKernel {
     } else {
       ListPixels(size, window_.steps(), 1, a_rows_);
       ListPixels(size, y, 1, c_rows_);
-      ListPixels({1, 1, 1, 1, size[kChannel]}, {0, 0, 0, 0, 1}, kLanes<T>, c_vectors_);
+      ListPixels({1, 1, 1, 1, size[kChannel]}, {0, 0, 0, 0, 1}, width_, c_vectors_);
       b_vectors_ = Progression(c_vectors_.size(), filter_stride);
     }
   }
 
   const ConvProblem& problem_;
   const bool by_pixels_;
+  const Factor factor_;
+  const int width_;  // of a vector of outputs
   const PackedWeights<T>& weights_;
   Window<T> window_;
   OutputBox<T> output_;
@@ -116,8 +124,7 @@ class DenseKernel {
 template <typename T>
 void DenseForward(const ConvProblem& problem, Lanes lanes, Workers workers) {
   const bool by_pixels = lanes == Lanes::kPixels;
-  const PackedWeights<T> weights(problem, by_pixels ? std::nullopt : std::optional<int>(kFilter),
-                                 workers);
+  const PackedWeights<T> weights(problem, lanes, workers);
   const bool far = Volume(problem.geometry.weights()) * sizeof(T) > kCachedWeightBytes;
   const int64_t least_pixels = (by_pixels ? 8 * kLanes<T> : kLeastPixels) * (far ? 2 : 1);
   const Boxes boxes = CutOutput<T>(problem, lanes, Boxes(problem.geometry.output()), kBoxBytes,

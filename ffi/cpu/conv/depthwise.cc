@@ -19,32 +19,29 @@ constexpr int64_t kBoxBytes = kCacheScale * 96 << 10;
 constexpr int64_t kWideWindowBoxBytes = kCacheScale * 192 << 10, kWideWindowReach = 4;
 constexpr int64_t kMostRunsPerSum = 256;  // in one box, as its rounding error grows with them
 
+// Only interleaved groups have a `period`, their number.
 template <typename T>
 class ForwardKernel {
  public:
-  ForwardKernel(const ConvProblem& problem, Lanes lanes, const PackedWeights<T>& weights,
+  ForwardKernel(const ConvProblem& problem, Lanes lanes, const View& weights, int64_t period,
                 const Extents& largest, bool in_place)
       : problem_(problem),
         by_groups_(lanes == Lanes::kGroups),
-        largest_(largest),
-        weights_(weights.view()),
+        weights_(weights),
+        period_(period),
         output_(problem.y, largest, LaneAxis(lanes), largest[LaneAxis(lanes)] >= kLanes<T>),
-        slider_(problem, lanes, largest, in_place, output_.strides(), kLanes<T>, SlideForward<T>),
+        slider_(problem, lanes, largest, in_place, output_.strides(),
+                period ? weights.strides[kColumn] : kLanes<T>, SlideForward<T>),
         bias_(RoundUp(by_groups_ ? largest[kGroup] : 1, kLanes<T>)) {}
 
   void Run(const Box& box) {
-    const bool inside = slider_.StaysInside(box);
-    if (!inside && !copying_)
-      copying_.emplace(problem_, Lanes::kPixels, largest_, false, output_.strides(), kLanes<T>,
-                       SlideForward<T>);
-    Slider<T>& slider = inside ? slider_ : *copying_;
-    slider.Load(box);
+    slider_.Load(box);
     T* const y = output_.Start(box);
     for (int64_t filter = 0; filter < box.size[kChannel]; ++filter) {
       for (int64_t group = 0; group < (by_groups_ ? 1 : box.size[kGroup]); ++group) {
         Runs<T> runs = WeightsOf(box, box.begin[kChannel] + filter, box.begin[kGroup] + group);
         runs.y = y + filter * output_.strides()[kChannel];
-        slider.Run(group, runs);
+        slider_.Run(group, runs);
       }
     }
     output_.Finish(box);
@@ -54,6 +51,16 @@ class ForwardKernel {
   Runs<T> WeightsOf(const Box& box, int64_t filter, int64_t group) {
     const ConvGeometry& g = problem_.geometry;
     const T* const bias = reinterpret_cast<const T*>(problem_.bias);
+    if (period_) {
+      return {nullptr,
+              weights_.as<T>(),
+              nullptr,
+              bias,
+              0,
+              0,
+              uint32_t(period_),
+              uint32_t(box.begin[kColumn] % period_)};
+    }
     for (int64_t i = 0; bias && i < (by_groups_ ? box.size[kGroup] : kLanes<T>); ++i) {
       bias_[i] = bias[(group + i * by_groups_) * g.out_channels + filter];
     }
@@ -71,11 +78,10 @@ class ForwardKernel {
 
   const ConvProblem& problem_;
   const bool by_groups_;
-  const Extents largest_;
   const View weights_;
+  const int64_t period_;
   OutputBox<T> output_;
   Slider<T> slider_;
-  std::optional<Slider<T>> copying_;  // for the boxes at the two ends of the input
   std::vector<T> bias_;
   Scratch<T> splats_;
 };
@@ -131,10 +137,7 @@ template <typename T>
 Boxes CutForSliding(ConvProblem problem, Lanes lanes, bool in_place, Workers workers) {
   ConvGeometry& g = problem.geometry;
   const bool by_groups = lanes == Lanes::kGroups;
-  // Boxes that are read in place overlap for free, so they are cut as if they did not overlap.
-  if (in_place) {
-    for (SpatialAxis* axis : {&g.rows, &g.columns}) axis->taps = axis->stride, axis->dilation = 1;
-  }
+  if (in_place) problem = WithoutOverlap(problem);
   const int64_t bytes = g.rows.reach() >= kWideWindowReach ? kWideWindowBoxBytes
                         : by_groups                        ? kBoxBytes
                                                            : kPlanarBoxBytes;
@@ -144,29 +147,52 @@ Boxes CutForSliding(ConvProblem problem, Lanes lanes, bool in_place, Workers wor
                       workers);
 }
 
+template <typename T>
+void SlideOverBoxes(const ConvProblem& problem, Lanes lanes, const View& weights, int64_t period,
+                    bool in_place, Workers workers) {
+  const Boxes boxes = CutForSliding<T>(problem, lanes, in_place, workers);
+  ForEachBox<ForwardKernel<T>>(boxes, workers, problem, lanes, weights, period, boxes.largest(),
+                               in_place);
+}
+
+// A row with its channels is one long row of a single group, under a window dilated by their
+// number. Each tap's weights, and the bias, repeat along it.
+template <typename T>
+void InterleavedForward(ConvProblem p, Workers workers) {
+  ConvGeometry& g = p.geometry;
+  const int64_t period = g.groups, length = RoundUp(period + kLanes<T>, kLanes<T>);
+  std::vector<T> table((g.taps() + 1) * length);
+  const View weights = View::Of(table.data(), {0, 1, 0, g.columns.taps * length, length});
+  Copy(p.w, weights, g.weights());
+  T* const bias = &table[g.taps() * length];
+  if (p.bias) std::copy_n(reinterpret_cast<const T*>(p.bias), period, bias);
+  for (T* row = table.data(); row <= bias; row += length) {
+    for (int64_t i = period; i < length; ++i) row[i] = row[i - period];
+  }
+  p.bias = reinterpret_cast<std::byte*>(bias);
+  g.groups = p.x.strides[kColumn] = p.y.strides[kColumn] = 1;
+  for (int64_t* size :
+       {&g.columns.input, &g.columns.output, &g.columns.dilation, &g.columns.padding})
+    *size *= period;
+  SlideOverBoxes<T>(p, Lanes::kInterleaved, weights, period, false, workers);
+}
+
 }  // namespace
 
 template <typename T>
 void DepthwiseForward(const ConvProblem& problem, Lanes lanes, Workers workers) {
-  const PackedWeights<T> weights(
-      problem, lanes == Lanes::kGroups ? std::optional<int>(kGroup) : std::nullopt, workers);
+  if (lanes == Lanes::kInterleaved) return InterleavedForward<T>(problem, workers);
+  const PackedWeights<T> weights(problem, lanes, workers);
   // An infinite weight makes a NaN of the padding, as it does in every other kernel.
-  const bool in_place =
-      Slider<T>::SuitsInPlace(problem, lanes) && weights.AreFinite(problem.geometry);
-  const Boxes boxes = CutForSliding<T>(problem, lanes, in_place, workers);
-  ForEachBox<ForwardKernel<T>>(boxes, workers, problem, lanes, weights, boxes.largest(), in_place);
+  const bool in_place = Slider<T>::SuitsInPlace(problem, lanes) && weights.AreFinite();
+  SlideOverBoxes<T>(problem, lanes, weights.view(), 0, in_place, workers);
 }
 
 template <typename T>
 bool DepthwiseWeightGradient(const ConvProblem& problem, Lanes lanes, Workers workers) {
   const ConvGeometry& g = problem.geometry;
-  const bool in_place = lanes == Lanes::kGroups && Slider<T>::SuitsInPlace(problem, lanes);
-  // The forward pass's cut, as blocks of groups times boxes of pixels.
-  const Boxes cut = CutForSliding<T>(problem, lanes, in_place, workers);
-  Boxes blocks = cut.Along({kGroup}, g.weights());
-  while (blocks.Split(kFilter)) continue;
-  Boxes boxes =
-      cut.Along({kImage, kRow, kColumn}, {g.images, 1, 1, g.rows.output, g.columns.output});
+  const bool in_place = Slider<T>::SuitsInPlace(problem, lanes);
+  auto [blocks, boxes] = BlocksOfGroups(g, CutForSliding<T>(problem, lanes, in_place, workers));
   const int64_t most_pixels = kMostRunsPerSum * kRun * (lanes == Lanes::kGroups ? 1 : kLanes<T>);
   while (boxes.SplitPixels(g, most_pixels / 2, kRun * kLanes<T>)) continue;
   std::atomic<bool> finite = true;

@@ -61,7 +61,7 @@ void DotProductForward(const ConvProblem& problem, Workers workers) {
                   c_rows.data(),
                   b_vectors.data(),
                   c_vectors.data(),
-                  true}
+                  Factor::kVector}
           .Run();
       AddUpLanes(sums, filters * sum_stride);
       for (int64_t filter = 0; filter < filters; ++filter) {

@@ -64,6 +64,14 @@ void SumWeightGradient(const ConvProblem& problem, const Boxes& blocks, const Bo
   Copy(View::Of(partials, partial_strides), problem.w, whole);
 }
 
+// A depthwise forward pass's cut, as blocks of groups with one filter each, and boxes of pixels.
+inline std::pair<Boxes, Boxes> BlocksOfGroups(const ConvGeometry& g, const Boxes& cut) {
+  Boxes blocks = cut.Along({kGroup}, g.weights());
+  while (blocks.Split(kFilter)) continue;
+  return {blocks,
+          cut.Along({kImage, kRow, kColumn}, {g.images, 1, 1, g.rows.output, g.columns.output})};
+}
+
 // The boxes of the input and of the output that a block of weights pairs at a box of pixels.
 inline Box ChannelsOf(const Box& block, int channel_axis, Box box) {
   box.begin[kGroup] = block.begin[kGroup], box.size[kGroup] = block.size[kGroup];

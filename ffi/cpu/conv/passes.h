@@ -1,4 +1,5 @@
-// The algorithms that conv.cc chooses among. None of them sees input dilation or an empty output.
+// The algorithms that conv.cc chooses among. None of them sees an empty output, and only
+// StripForward sees input dilation.
 #pragma once
 
 #include "cpu/conv/conv.h"
@@ -15,9 +16,13 @@ void DepthwiseForward(const ConvProblem& problem, Lanes lanes, Workers workers);
 template <typename T>
 void DenseWeightGradient(const ConvProblem& problem, Lanes lanes, Workers workers);
 
-// Returns false if a result is not finite, which only the dense algorithm gets exactly right.
+// These return false where a weight or a result is not finite, and another algorithm must run.
 template <typename T>
 bool DepthwiseWeightGradient(const ConvProblem& problem, Lanes lanes, Workers workers);
+template <typename T>
+bool StripForward(const ConvProblem& problem, Workers workers);
+template <typename T>
+bool StripWeightGradient(const ConvProblem& problem, Workers workers);
 
 // For 3x3 windows without stride or dilation. They return false if a result is not finite: the
 // transforms spread such values over whole tiles, so the direct algorithm must then run instead.

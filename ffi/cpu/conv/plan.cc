@@ -1,9 +1,11 @@
 #include "cpu/conv/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "cpu/conv/slide.h"
 #include "cpu/conv/window.h"
-#include "cpu/simd.h"
+#include "cpu/simd_intrinsics.h"
 
 namespace numr {
 namespace {
@@ -40,9 +42,10 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
   };
   const bool spaced_columns = y_planar && problem.y.strides[kColumn] > 1;
 
-  const double by_channels = arithmetic(g.out_channels, g.out_channels > lane_count ? 1 : 1.15) +
-                             moving(false, false, spaced_columns || g.out_channels < 4) +
-                             Volume(g.weights()) * kTranspose;
+  const double by_channels =
+      arithmetic(g.out_channels, 1 + 0.3 / std::pow(CeilDiv(g.out_channels, lane_count), 1.5)) +
+      (g.out_channels < lane_count) * outputs * kCopy +
+      moving(false, false, spaced_columns || g.out_channels < 4) + Volume(g.weights()) * kTranspose;
   const double by_groups =
       arithmetic(g.groups, 1.15) + (g.out_channels - 1) * inputs * kCopy +
       moving(false, false, spaced_columns || (!y_planar && g.out_channels > 1));
@@ -50,16 +53,58 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
   const double by_pixels =
       arithmetic(g.columns.output, for_weight_gradient && !SlidesByPixels(g) ? 1.7
                                    : g.out_channels < 4                      ? 1.2
-                                                                             : 1.03) +
+                                                                             : 1.1) +
       moving(true, g.columns.stride > (x_planar ? 2 : 1), spaced_columns) +
       g.images * g.groups * (for_weight_gradient ? 400 : 150) +
       (ReadsWeightsInPlace(problem) ? 0 : Volume(g.weights()) * kTranspose);
-  if (g.in_channels == 1 && by_groups < std::min(by_channels, by_pixels)) return Lanes::kGroups;
-  return by_channels < by_pixels ? Lanes::kChannels : Lanes::kPixels;
+  // The forward pass has a piece of input channels for each of a few filters, and adds up its
+  // lanes.
+  const int piece = lane_count / kPieces;
+  const double vectors =
+      for_weight_gradient ? g.out_channels * CeilDiv(g.in_channels, lane_count) * (g.taps() * 1.03)
+                          : CeilDiv(g.out_channels, kPieces) *
+                                (g.taps() * CeilDiv(g.in_channels, piece) * 1.05 + 9);
+  const double by_inputs = outputs / g.out_channels * vectors * kMultiplyAdd +
+                           moving(false, false, spaced_columns) + Volume(g.weights()) * kScalarCopy;
+  const double by_interleaved =
+      outputs / lane_count * (terms * 1.3 + 6) * kMultiplyAdd + inputs * kCopy;
+  const auto is_dense = [&](const View& view) {
+    return view.strides[kGroup] == 1 && view.strides[kColumn] == g.groups;
+  };
+  const bool interleaves = !for_weight_gradient && g.in_channels * g.out_channels == 1 &&
+                           g.columns.stride == 1 && g.rows.output >= kRun &&
+                           g.columns.output * g.groups >= 2 * lane_count && is_dense(problem.x) &&
+                           is_dense(problem.y);
+
+  std::pair best(by_pixels, Lanes::kPixels);
+  const auto consider = [&](bool possible, double cost, Lanes lanes) {
+    if (possible && cost < best.first) best = {cost, lanes};
+  };
+  consider(true, by_channels, Lanes::kChannels);
+  consider(g.in_channels >= piece, by_inputs, Lanes::kInputs);
+  consider(g.in_channels == 1, by_groups, Lanes::kGroups);
+  consider(interleaves, by_interleaved, Lanes::kInterleaved);
+  return best.second;
 }
 
 bool Slides(const ConvGeometry& geometry, Lanes lanes) {
-  return lanes == Lanes::kGroups || (lanes == Lanes::kPixels && SlidesByPixels(geometry));
+  return lanes == Lanes::kGroups || lanes == Lanes::kInterleaved ||
+         (lanes == Lanes::kPixels && SlidesByPixels(geometry));
+}
+
+bool SuitsStrips(const ConvProblem& problem, int lane_count, bool for_weight_gradient) {
+  const ConvGeometry& g = problem.geometry;
+  const auto fits = [&](const SpatialAxis& axis) {
+    const int64_t scale = axis.stride * axis.input_dilation;
+    return axis.taps == g.rows.taps && axis.stride == g.rows.stride &&
+           axis.input_dilation == g.rows.input_dilation && scale <= (axis.dilation == 1 ? 2 : 1);
+  };
+  const int64_t taps = g.rows.taps, width = g.columns.output / g.rows.input_dilation;
+  // Narrow planes leave so many lanes idle that transposing them pays, but only just for 3x3.
+  const bool fills_lanes = width * (taps == 3 ? 4 : 2) > lane_count || g.groups < lane_count;
+  return SlidesByPixels(g) && IsPlanar(problem.x, g.input()) && IsPlanar(problem.y, g.output()) &&
+         fits(g.rows) && fits(g.columns) && fills_lanes && taps % 2 == 1 && 1 < taps &&
+         taps <= (for_weight_gradient ? kWidestGradientStrip : kWidestStrip);
 }
 
 bool ReadsWeightsInPlace(const ConvProblem& problem) {
@@ -162,7 +207,7 @@ Boxes CutOutput(const ConvProblem& problem, Lanes lanes, Boxes boxes, int64_t bo
   const bool planar = IsPlanar(problem.x, g.input()) && IsPlanar(problem.y, g.output());
   const int64_t least_groups =
       planar ? 1 : CeilDiv(kAdjacentChannels / 2, std::max(g.in_channels, g.out_channels));
-  const int64_t least_columns = lanes == Lanes::kPixels ? 8 * kLanes<T> : 8;
+  const int64_t least_columns = LaneAxis(lanes) == kColumn ? 8 * kLanes<T> : 8;
   // Each range of output channels reads the input again, so there are no more than two a worker.
   const int64_t least_channels =
       std::max<int64_t>(lanes == Lanes::kPixels ? 24 : 4 * kLanes<T>,

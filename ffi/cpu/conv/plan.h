@@ -10,13 +10,17 @@ namespace numr {
 
 // What the lanes of a vector hold.
 enum class Lanes {
-  kChannels,  // output channels of one group: dense convolution
-  kGroups,    // groups of one input channel each: depthwise convolution
-  kPixels,    // neighbours in a row: channels first, or few channels
+  kChannels,     // output channels of one group: dense convolution
+  kInputs,       // input channels, where the output channels would leave lanes idle
+  kGroups,       // groups of one input channel each: depthwise convolution
+  kPixels,       // neighbours in a row: channels first, or few channels
+  kInterleaved,  // neighbours in a row with all their groups: depthwise, with few channels last
 };
 
 constexpr int LaneAxis(Lanes lanes) {
-  return lanes == Lanes::kChannels ? kChannel : lanes == Lanes::kGroups ? kGroup : kColumn;
+  return lanes == Lanes::kChannels || lanes == Lanes::kInputs ? kChannel
+         : lanes == Lanes::kGroups                            ? kGroup
+                                                              : kColumn;
 }
 
 // The one with the lowest estimated cost, counting idle lanes and changes of layout.
@@ -24,6 +28,11 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
 
 // Whether the depthwise kernels take a convolution on these lanes.
 bool Slides(const ConvGeometry& geometry, Lanes lanes);
+
+// A strip's window must about fit the registers, and its gradient entirely.
+inline constexpr int kWidestStrip = kVectorBytes == 64 ? 7 : 3;
+inline constexpr int kWidestGradientStrip = std::min(kWidestStrip, 5);
+bool SuitsStrips(const ConvProblem& problem, int lane_count, bool for_weight_gradient);
 
 bool SuitsDotProducts(const ConvProblem& problem, int lane_count);
 
@@ -80,6 +89,13 @@ class Boxes {
 inline Box InputsOf(const ConvGeometry& geometry, Box box) {
   box.begin[kChannel] = 0, box.size[kChannel] = geometry.in_channels;
   return box;
+}
+
+// Boxes that are read in place overlap for free, so they are cut as if they did not overlap.
+inline ConvProblem WithoutOverlap(ConvProblem problem) {
+  for (SpatialAxis* axis : {&problem.geometry.rows, &problem.geometry.columns})
+    axis->taps = axis->stride, axis->dilation = 1;
+  return problem;
 }
 
 // Cuts the output further, into enough boxes for the workers. Each reads about `box_bytes` of input

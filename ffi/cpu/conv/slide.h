@@ -13,8 +13,6 @@ namespace numr {
 // A run's sums, a chain's weights and one input fill sixteen registers.
 inline constexpr int kRun = 8;
 inline constexpr int kMostChainTaps = 7;
-// Longer chains do enough arithmetic to repay a padded copy, and so need no masks.
-inline constexpr int kMostMaskedTaps = 4;
 
 struct Chain {
   int64_t x, w;           // offsets of its first input and weight
@@ -30,11 +28,7 @@ struct Slide {
   int64_t x_line, y_line;          // between the lines that are run together
   int64_t stride;                  // in input positions, between a run's outputs
   int64_t length;                  // of the input; a clipped run skips positions outside it
-  // For a forward pass over rows of pixels in place: its stride along them, 1 or 2, and their
-  // length. Whole vectors are read, and lanes outside the row are masked. Otherwise 0.
-  int spread;
-  int64_t row_length;
-  Prefetcher ahead[2];  // they take a step for each run
+  Prefetcher ahead[2];             // they take a step for each run
 };
 
 // Runs side by side, one per vector of `width` lanes, and `repeats` such sets one after another.
@@ -44,9 +38,10 @@ struct Runs {
   T *w, *y;
   const T* bias;
   int64_t width;
-  int64_t w_stride;        // between vectors; with none, they share one bias too
+  int64_t w_stride;  // between vectors; with none, they share one bias too
+  // With groups interleaved in the lanes: w and the bias repeat so often, and start so far in.
+  uint32_t period = 0, phase = 0;
   int64_t first_lane = 0;  // those before it belong to another run
-  int64_t column = 0;      // with masks: where in its row the first lane's window starts
   int64_t repeats = 1;
   int64_t lines = 1;  // that each run is repeated for at once, while their inputs are in L1
   // A clipped run has `count` outputs, and its first window starts at `position`.

@@ -11,7 +11,7 @@ Slider<T>::Slider(const ConvProblem& problem, Lanes lanes, const Extents& larges
     : problem_(problem),
       g_(problem.geometry),
       by_groups_(lanes == Lanes::kGroups),
-      axis_(by_groups_ || (largest[kRow] < kRun / 2 && !in_place) ? kColumn : kRow),
+      axis_(by_groups_ || (lanes == Lanes::kPixels && largest[kRow] < kRun / 2) ? kColumn : kRow),
       y_strides_(y_strides),
       pass_(pass),
       window_(g_, problem.x, InputsOf(g_, {{}, largest}).size, !by_groups_,
@@ -30,42 +30,13 @@ Slider<T>::Slider(const ConvProblem& problem, Lanes lanes, const Extents& larges
   slide_.x_line = window_.step(kRow), slide_.y_line = y_strides[kRow];
   slide_.stride = spacing_ * along.stride;
   slide_.length = in_place_ ? along.input : std::numeric_limits<int64_t>::max();
-  if (in_place && !by_groups_)
-    slide_.spread = g_.columns.stride, slide_.row_length = g_.columns.input;
   LinkChains(tap_stride);
 }
 
 template <typename T>
 bool Slider<T>::SuitsInPlace(const ConvProblem& problem, Lanes lanes) {
-  constexpr int64_t kMostColumns = 1 << 28;  // masks compare them as 32-bit integers
-  const ConvGeometry& g = problem.geometry;
-  const SpatialAxis &rows = g.rows, &columns = g.columns;
-  const bool by_groups = lanes == Lanes::kGroups;
-  if (!Window<T>::Aliases(g, problem.x, !by_groups, Aliasing::kEvenIfPadded)) return false;
-  if (by_groups) return g.groups >= kLanes<T>;
-  return !Window<T>::Aliases(g, problem.x, true, Aliasing::kUnpadded) && rows.output >= kRun / 2 &&
-         rows.taps <= kMostMaskedTaps * (rows.dilation == 1 ? rows.stride : 1) &&
-         columns.stride <= 2 &&
-         std::max({columns.input, columns.output, columns.reach(), std::abs(columns.padding)}) <
-             kMostColumns;
-}
-
-template <typename T>
-bool Slider<T>::StaysInside(const Box& box) const {
-  if (!slide_.spread) return true;
-  const SpatialAxis &rows = g_.rows, &columns = g_.columns;
-  const auto row = [&](int64_t output, int64_t tap) {
-    return std::clamp<int64_t>(output * rows.stride + tap - rows.padding, 0, rows.input - 1);
-  };
-  const auto end = [&](int axis) { return box.begin[axis] + box.size[axis]; };
-  const int64_t right =
-      std::max<int64_t>(end(kColumn), kLanes<T>) * columns.stride + columns.reach();
-  const View& x = problem_.x;
-  return x.Offset({box.begin[kImage], box.begin[kGroup], 0, row(box.begin[kRow], 0),
-                   -columns.padding}) >= 0 &&
-         x.Offset({end(kImage) - 1, end(kGroup) - 1, 0, row(end(kRow) - 1, rows.reach()),
-                   right - columns.padding}) <=
-             x.Offset({g_.images - 1, g_.groups - 1, 0, rows.input - 1, columns.input});
+  return lanes == Lanes::kGroups && problem.geometry.groups >= kLanes<T> &&
+         Window<T>::Aliases(problem.geometry, problem.x, false, Aliasing::kEvenIfPadded);
 }
 
 template <typename T>
@@ -79,7 +50,6 @@ template <typename T>
 void Slider<T>::Run(int64_t group, Runs<T> runs) {
   runs.width = by_groups_ ? box_.size[kGroup] : box_.size[kColumn];
   if (along_vectors_) runs.width = std::min<int64_t>(runs.width, kLanes<T>);
-  runs.column = box_.begin[kColumn] * g_.columns.stride - g_.columns.padding;
   T* const y = runs.y;
   for (int64_t image = 0; image < box_.size[kImage]; ++image) {
     runs.x = x_ + image * window_.step(kImage) + group * window_.step(kGroup);
@@ -135,7 +105,7 @@ void Slider<T>::LinkChains(int64_t tap_stride) {
 
 template <typename T>
 std::span<const Chain> Slider<T>::ChainsInside(int64_t row_of_box) const {
-  if (!in_place_ || !by_groups_) return chains_;
+  if (!in_place_) return chains_;
   const int64_t top = (box_.begin[kRow] + row_of_box) * g_.rows.stride - g_.rows.padding;
   const auto before = [&](int64_t row) {
     return std::ranges::partition_point(

@@ -1,8 +1,9 @@
 // Lays the runs of slide.h over a box of outputs.
 //
 // With groups in the lanes, outputs slide along the columns. With pixels in the lanes, they slide
-// along the rows or, if those are few, along the vectors of a row. Where it can, the input is read
-// in place, with its padding skipped or masked; otherwise in the Window's padded copy.
+// along the rows or, if those are few, along the vectors of a row. Groups are read in
+// place where they can be, with their padding skipped; the rest is read in the Window's padded
+// copy.
 //
 // Little arithmetic is left to hide memory behind, so each box prefetches the next.
 #pragma once
@@ -17,15 +18,12 @@ class Slider {
  public:
   using Pass = void (*)(Slide&, const Runs<T>&);
 
-  // `in_place` needs SuitsInPlace, finite weights and, for each box, StaysInside.
+  // `in_place` needs SuitsInPlace and finite weights.
   // `largest` bounds the boxes. The runs' y has `y_strides`, and their taps lie `tap_stride` apart.
   Slider(const ConvProblem& problem, Lanes lanes, const Extents& largest, bool in_place,
          const Extents& y_strides, int64_t tap_stride, Pass pass);
 
   static bool SuitsInPlace(const ConvProblem& problem, Lanes lanes);
-
-  // Masked vectors reach past their rows. Whether this box's still lie within the input array.
-  bool StaysInside(const Box& box) const;
 
   void Load(const Box& box);
 

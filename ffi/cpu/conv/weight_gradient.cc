@@ -2,6 +2,7 @@
 //
 //   lanes      rows             vectors           steps
 //   channels   channels, taps   output channels   pixels
+//   inputs     output channels  channels, taps    pixels
 //   pixels     channels, taps   output channels   runs of pixels, whose lanes are added at the end
 #include "cpu/conv/gradient_sum.h"
 #include "cpu/conv/passes.h"
@@ -18,6 +19,9 @@ constexpr int64_t kLeastPixels = 64;  // to pay for updating the sums
 // Each row of sums passes over the box's gradient again, so a vector's share should stay in L1.
 constexpr int64_t kMostSteps = 256;
 
+// Of the sums.
+constexpr int InnerAxis(Lanes lanes) { return lanes == Lanes::kInputs ? kChannel : kFilter; }
+
 template <typename T>
 class BlockKernel {
  public:
@@ -28,38 +32,36 @@ class BlockKernel {
            lanes == Lanes::kPixels, Aliasing::kNever),
         dy_(ReadingOutput(geometry_), problem.y, ChannelsOf({{}, block}, kFilter, {{}, box}).size,
             lanes == Lanes::kPixels, Aliasing::kNever) {
-    // Filters are innermost; with pixels in the lanes, each sum is a whole vector.
-    strides_[kFilter] = lanes == Lanes::kPixels ? kLanes<T> : 1;
-    strides_[kChannel] = RoundUp(block[kFilter] * strides_[kFilter], kLanes<T>);
-    strides_[kColumn] = block[kChannel] * strides_[kChannel];
+    // With pixels in the lanes, each sum is a whole vector.
+    const int inner = InnerAxis(lanes), outer = kFilter + kChannel - inner;
+    strides_[inner] = lanes == Lanes::kPixels ? kLanes<T> : 1;
+    strides_[outer] = RoundUp(block[inner] * strides_[inner], kLanes<T>);
+    strides_[kColumn] = block[outer] * strides_[outer];
     strides_[kRow] = block[kColumn] * strides_[kColumn];
     strides_[kGroup] = block[kRow] * strides_[kRow];
     size_ = block[kGroup] * strides_[kGroup];
-    const int64_t vectors = strides_[kChannel] / kLanes<T>;
-    c_vectors_ = Progression(vectors, kLanes<T>);
-    b_vectors_ = lanes == Lanes::kPixels ? Progression(vectors, dy_.step(kChannel)) : c_vectors_;
   }
 
   int64_t size() const { return size_; }
 
   void Add(const Box& block, const Box& box, T* sums) {
-    if (block.size[kChannel] != listed_channels_) ListRows(block.size[kChannel]);
+    if (block.size != listed_block_) ListSums(block.size);
     if (box.size != listed_box_) ListSteps(box.size);
     const T* const x = x_.Load(ChannelsOf(block, kChannel, box));
     const T* const dy = dy_.Load(ChannelsOf(block, kFilter, box));
-    const int64_t count = block.size[kFilter];
     for (int64_t group = 0; group < block.size[kGroup]; ++group) {
-      const Products<T> products{x + group * x_.step(kGroup),
-                                 dy + group * dy_.step(kGroup),
+      const Step at = Oriented(group * x_.step(kGroup), group * dy_.step(kGroup));
+      const Products<T> products{(lanes_ == Lanes::kInputs ? dy : x) + at.a,
+                                 (lanes_ == Lanes::kInputs ? x : dy) + at.b,
                                  sums + group * strides_[kGroup],
                                  steps_,
                                  std::ssize(a_rows_),
-                                 lanes_ == Lanes::kPixels ? count : CeilDiv(count, kLanes<T>),
+                                 std::ssize(b_vectors_),
                                  a_rows_.data(),
                                  c_rows_.data(),
                                  b_vectors_.data(),
                                  c_vectors_.data(),
-                                 lanes_ == Lanes::kPixels,
+                                 lanes_ == Lanes::kPixels ? Factor::kVector : Factor::kScalar,
                                  Products<T>::kAccumulate};
       products.Run();
       if (!row_ends_.empty()) AddRowEnds(products, box.size[kColumn] % kLanes<T>);
@@ -72,18 +74,27 @@ class BlockKernel {
   }
 
  private:
-  void ListRows(int64_t channels) {
-    listed_channels_ = channels;
+  Step Oriented(int64_t x, int64_t dy) const {
+    return lanes_ == Lanes::kInputs ? Step{dy, x} : Step{x, dy};
+  }
+
+  void ListSums(const Extents& block) {
+    listed_block_ = block;
+    const int64_t channels = lanes_ == Lanes::kInputs ? kLanes<T> : 1,
+                  filters = lanes_ == Lanes::kChannels ? kLanes<T> : 1;  // at a time
     a_rows_.clear(), c_rows_.clear();
     for (int64_t row = 0; row < geometry_.rows.taps; ++row) {
       for (int64_t column = 0; column < geometry_.columns.taps; ++column) {
-        for (int64_t channel = 0; channel < channels; ++channel) {
+        for (int64_t channel = 0; channel < block[kChannel]; channel += channels) {
           a_rows_.push_back(x_.Tap(row, column) + channel * x_.step(kChannel));
           c_rows_.push_back(row * strides_[kRow] + column * strides_[kColumn] +
                             channel * strides_[kChannel]);
         }
       }
     }
+    b_vectors_ = Progression(CeilDiv(block[kFilter], filters), filters * dy_.step(kChannel));
+    c_vectors_ = Progression(b_vectors_.size(), filters * strides_[kFilter]);
+    if (lanes_ == Lanes::kInputs) a_rows_.swap(b_vectors_), c_rows_.swap(c_vectors_);
   }
 
   void ListSteps(const Extents& size) {
@@ -95,7 +106,7 @@ class BlockKernel {
       for (at[kRow] = 0; at[kRow] < size[kRow]; ++at[kRow]) {
         for (at[kColumn] = 0; at[kColumn] < size[kColumn]; at[kColumn] += width) {
           (at[kColumn] + width <= size[kColumn] ? steps_ : row_ends_)
-              .push_back({x.Offset(at), dy.Offset(at)});
+              .push_back(Oriented(x.Offset(at), dy.Offset(at)));
         }
       }
     }
@@ -121,8 +132,7 @@ class BlockKernel {
   Window<T> x_, dy_;
   Extents strides_{};  // of the sums
   int64_t size_;
-  int64_t listed_channels_ = 0;
-  Extents listed_box_{};
+  Extents listed_block_{}, listed_box_{};
   Offsets a_rows_, c_rows_, b_vectors_, c_vectors_;
   std::vector<Step> steps_, row_ends_;
 };
@@ -137,7 +147,7 @@ void DenseWeightGradient(const ConvProblem& problem, Lanes lanes, Workers worker
   // Planes are read one group after another, and adjacent channels many at a time.
   const int64_t least_groups = planar ? 1 : CeilDiv(128, g.in_channels);
   Boxes blocks(g.weights());
-  blocks.SetUnit(kFilter, kLanes<T> / width);
+  blocks.SetUnit(InnerAxis(lanes), kLanes<T> / width);
   while (blocks.Split(kGroup, least_groups)) continue;
   for (bool split = true; split;) {
     const Extents size = blocks.largest();

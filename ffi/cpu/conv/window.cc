@@ -74,8 +74,7 @@ bool Window<T>::Aliases(const ConvGeometry& geometry, const View& input, bool pl
   return aliasing != Aliasing::kNever && input.dtype == kFloatDType<T> &&
          (aliasing == Aliasing::kEvenIfPadded ||
           (unpadded(geometry.rows) && unpadded(geometry.columns))) &&
-         (planar ? input.strides[kColumn] == 1 &&
-                       (geometry.columns.stride == 1 || aliasing == Aliasing::kEvenIfPadded)
+         (planar ? input.strides[kColumn] == 1 && geometry.columns.stride == 1
                  : input.strides[geometry.in_channels == 1 ? kGroup : kChannel] == 1);
 }
 

@@ -18,7 +18,7 @@ Extents ScratchStrides(const Extents& size, bool planar);
 enum class Aliasing {
   kNever,
   kUnpadded,
-  kEvenIfPadded,  // or strided: the kernel itself must pick out the right elements
+  kEvenIfPadded,  // the kernel itself must skip the padding
 };
 
 // Presents the input that a box of outputs reads, in the arithmetic's type and the wanted layout.

@@ -256,18 +256,12 @@ class GradientKernel {
     dy_.Load(ChannelsOf(block, kFilter, box));
     const Domain<T> sums = Sums(data);
     for (int point = 0; point < kWinogradPoints; ++point) {
-      Products<T>{x_.domain().Point(point),
-                  dy_.domain().Point(point),
-                  sums.Point(point),
-                  std::span(steps_).first(Pixels(box.size)),
-                  block.size[kChannel],
-                  CeilDiv(block.size[kFilter], kLanes<T>),
-                  a_rows_.data(),
-                  c_rows_.data(),
-                  vectors_.data(),
-                  vectors_.data(),
-                  false,
-                  Products<T>::kAccumulate}
+      Products<T>{x_.domain().Point(point), dy_.domain().Point(point),
+                  sums.Point(point),        std::span(steps_).first(Pixels(box.size)),
+                  block.size[kChannel],     CeilDiv(block.size[kFilter], kLanes<T>),
+                  a_rows_.data(),           c_rows_.data(),
+                  vectors_.data(),          vectors_.data(),
+                  Factor::kScalar,          Products<T>::kAccumulate}
           .Run();
     }
   }

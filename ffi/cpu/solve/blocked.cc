@@ -74,7 +74,7 @@ void SubtractProduct(Matrix<const T> a, const T* b, T* c, int64_t stride, int64_
                     c_rows,
                     b_vectors,
                     c_vectors,
-                    false,
+                    Factor::kScalar,
                     Products<T>::kSubtract}
             .Run();
       }
