@@ -118,6 +118,7 @@ DENSE = {
     "Winograd": ((3, 35, 22, 31), (83, 35, 3, 3), SAME),
     "Winograd, grouped": ((2, 48, 30, 30), (40, 24, 3, 3), {}),
     "Winograd, many channels": ((4, 150, 12, 9), (140, 150, 3, 3), SAME),
+    "Winograd, few tiles": ((2, 270, 7, 8), (75, 270, 3, 3), SAME),
     "stem": ((2, 3, 61, 75), (27, 3, 7, 7), {"stride": (2, 2), "padding": ((3, 3), (3, 3))}),
     "pointwise": ((3, 70, 9, 13), (50, 70, 1, 1), {}),
     "strided pointwise": ((2, 20, 15, 40), (33, 20, 1, 1), {"stride": (2, 2)}),
@@ -283,6 +284,7 @@ def test_a_causal_convolution_is_exactly_causal(groups, channels_last, back_end)
     [
         "Winograd",
         "Winograd, grouped",
+        "Winograd, few tiles",
         "stem",
         "pointwise",
         "few pixels",

@@ -17,6 +17,7 @@ set(KERNEL_SOURCES
   conv/weight_gradient.cc
   conv/window.cc
   conv/winograd.cc
+  conv/winograd_gradient.cc
   products.cc
   search/bincount.cc
   search/count_nonzero.cc

@@ -91,6 +91,7 @@ void Check(const Layer& layer, bool channels_last, const Workers& workers) {
 void CheckConvolution(const Workers& workers) {
   constexpr Layer kLayers[] = {
       {2, 1, 19, 21, 22, 31, 3, 1},  // Winograd
+      {2, 1, 140, 40, 7, 8, 3, 1},   // the same, with few tiles
       {2, 1, 3, 27, 31, 45, 7, 2},   // a stem
       {3, 1, 70, 50, 9, 13, 1, 1},   // pointwise
       {1, 1, 40, 48, 2, 2, 3, 1},    // few pixels

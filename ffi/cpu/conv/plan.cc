@@ -63,7 +63,7 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
   const double vectors =
       for_weight_gradient ? g.out_channels * CeilDiv(g.in_channels, lane_count) * (g.taps() * 1.03)
                           : CeilDiv(g.out_channels, kPieces) *
-                                (g.taps() * CeilDiv(g.in_channels, piece) * 1.05 + 9);
+                                (g.taps() * CeilDiv(g.in_channels, piece) * 1.11 + 8);
   const double by_inputs = outputs / g.out_channels * vectors * kMultiplyAdd +
                            moving(false, false, spaced_columns) + Volume(g.weights()) * kScalarCopy;
   const double by_interleaved =
@@ -145,7 +145,7 @@ bool SuitsWinograd(const ConvProblem& problem, int lane_count) {
   }
   // Multiply-adds per pair of channels. The constants are the transforms' costs in the same unit.
   const double tiles = g.images * CeilDiv(g.rows.output, 4) * CeilDiv(g.columns.output, 4);
-  const double transformed = tiles * (36 + 300.0 / g.in_channels + 300.0 / g.out_channels) + 350;
+  const double transformed = tiles * (36 + 300.0 / g.in_channels + 300.0 / g.out_channels) + 220;
   return transformed < 9.0 * Pixels(g.output());
 }
 

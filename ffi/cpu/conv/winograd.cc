@@ -1,13 +1,8 @@
-// 3x3 convolution in Winograd's domain (winograd_transforms.h), where it is 36 independent matrix
-// products. A box of tiles is transformed, multiplied and transformed back while in the cache.
-// The weight gradient sums products of transformed inputs and transformed output gradients over all
-// tiles, and transforms that sum back once.
-#include <atomic>
-
-#include "cpu/conv/gradient_sum.h"
+// The forward pass in Winograd's domain. Of the inputs and the weights, whichever is smaller is
+// transformed as a whole. The other is transformed a piece at a time, and used while in the cache.
 #include "cpu/conv/output_box.h"
 #include "cpu/conv/passes.h"
-#include "cpu/conv/winograd_transforms.h"
+#include "cpu/conv/winograd_domain.h"
 
 namespace numr {
 namespace {
@@ -16,135 +11,50 @@ namespace {
 constexpr int64_t kLeastTiles = 20;
 constexpr int64_t kBoxBytes = 768 << 10;  // of transformed input, if that many tiles allow
 constexpr int64_t kChannelBlock = 64;     // output channels whose products are held at a time
-// Of channels each way. Large, since every block transforms both its operands anew.
-constexpr int64_t kGradientBlockBytes = 512;
-constexpr int64_t kGradientTiles = 32;  // at least, to pay for updating the sums
+// A piece of the weights, and its products with up to so many tiles, share the L2 cache.
+constexpr int64_t kPieceChannels = 128, kPieceFilterBytes = 128, kMostWholeTiles = 256;
 
-// The same convolution with a tile as its unit of output.
-ConvGeometry InTiles(ConvGeometry g) {
-  for (SpatialAxis* axis : {&g.rows, &g.columns}) {
-    *axis = {axis->input,  CeilDiv(axis->output, kWinogradTile), kWinogradSpan, kWinogradTile, 1, 1,
-             axis->padding};
-  }
-  return g;
-}
-
-// 36 matrices, one per point, with rows of whole vectors.
+// Transforms `count` channels, from `first` on, of a vector of filters. They fill a row of `to`.
 template <typename T>
-class Domain {
- public:
-  Domain(int64_t rows, int64_t columns) : Domain(rows, columns, nullptr) {
-    data_ = storage_.Reserve(size());
-  }
-  Domain(int64_t rows, int64_t columns, T* data)
-      : row_(ScratchStrides<T>({1, 1, RoundUp(columns, kLanes<T>), 1, 1}, false)[kColumn]),
-        point_(ScratchStrides<T>({1, 1, 1, 1, rows * row_}, true)[kChannel]),
-        data_(data) {}
-
-  int64_t size() const { return kWinogradPoints * point_; }
-  int64_t row() const { return row_; }
-  T* Point(int point) const { return data_ + point * point_; }
-
-  auto Loader(int64_t row, int64_t column) const {
-    return [at = data_ + row * row_ + column, point = point_](int i, int j) {
-      return Load(at + (i * kWinogradSpan + j) * point);
-    };
-  }
-  auto Storer(int64_t row, int64_t column) const {
-    return [at = data_ + row * row_ + column, point = point_](int i, int j, Vec<T> v) {
-      Store(at + (i * kWinogradSpan + j) * point, v);
-    };
-  }
-
- private:
-  int64_t row_, point_;
-  T* data_;
-  Scratch<T> storage_;
-};
-
-// The tiles of a Window's box, transformed: a row per tile and a column per channel.
-template <typename T, typename Transform>
-class TransformedTiles {
- public:
-  TransformedTiles(const ConvGeometry& tiled, const View& view, const Extents& largest)
-      : window_(tiled, view, largest, false, Aliasing::kNever),
-        domain_(Pixels(largest), largest[kChannel]) {}
-
-  const Domain<T>& domain() const { return domain_; }
-
-  void Load(const Box& box) {
-    const T* const elements = window_.Load(box);
-    const int64_t row_step = window_.Tap(1, 0), column_step = window_.Tap(0, 1);
-    ListPixels(box.size, window_.steps(), 1, tiles_);
-    for (size_t tile = 0; tile < tiles_.size(); ++tile) {
-      for (int64_t channel = 0; channel < box.size[kChannel]; channel += kLanes<T>) {
-        const T* const at = elements + tiles_[tile] + channel;
-        TransformTile<Transform>(
-            [=](int i, int j) { return numr::Load(at + i * row_step + j * column_step); },
-            domain_.Storer(tile, channel));
-      }
-    }
-  }
-
- private:
-  Window<T> window_;
-  Domain<T> domain_;
-  Offsets tiles_;
-};
-
-template <typename V>
-void NoteNonFinite(V values, std::atomic<bool>& finite) {
-  if (!AllFinite(reinterpret_cast<const LaneOf<V>*>(&values), kLanesOf<V>)) finite = false;
-}
-
-// Row (group, vector of output channels) holds a vector for each input channel.
-template <typename T>
-void TransformWeights(const ConvProblem& problem, const Domain<T>& domain, Workers workers) {
+void TransformWeights(const ConvProblem& problem, int64_t group, int64_t vector, int64_t first,
+                      int64_t count, const Domain<T>& to, int64_t row) {
   const ConvGeometry& g = problem.geometry;
-  const int64_t vectors = CeilDiv(g.out_channels, kLanes<T>);
-  ParallelRanges(workers, g.groups * vectors, 1, [&](int64_t begin, int64_t end) {
-    constexpr int64_t kChunk = 32, kTap = kLanes<T>;
-    alignas(kCacheLineBytes) T taps[kChunk * 9 * kTap];
-    for (int64_t row = begin; row < end; ++row) {
-      for (int64_t first = 0; first < g.in_channels; first += kChunk) {
-        const int64_t count = std::min(kChunk, g.in_channels - first);
-        const bool channels_inner = problem.w.strides[kChannel] < problem.w.strides[kColumn];
-        const int64_t channel = channels_inner ? kTap : 9 * kTap,
-                      tap = channels_inner ? kChunk * kTap : kTap;
-        Copy(problem.w.At({VectorStart<T>(row % vectors, g.out_channels), row / vectors, first}),
-             View::Of(taps, {1, 0, channel, 3 * tap, tap}), {kLanes<T>, 1, count, 3, 3});
-        const int64_t row_step = g.rows.reversed ? -3 * tap : 3 * tap,
-                      column_step = g.columns.reversed ? -tap : tap;
-        for (int64_t i = 0; i < count; ++i) {
-          const T* const centre = taps + i * channel + 4 * tap;
-          TransformTile<typename WinogradTransforms<T>::Weight>(
-              [=](int r, int c) {
-                return Load(centre + (r - 1) * row_step + (c - 1) * column_step);
-              },
-              domain.Storer(row, (first + i) * kLanes<T>));
-        }
-      }
+  constexpr int64_t kChunk = 32, kTap = kLanes<T>;
+  alignas(kCacheLineBytes) T taps[kChunk * 9 * kTap];
+  const bool channels_inner = problem.w.strides[kChannel] < problem.w.strides[kColumn];
+  const int64_t channel = channels_inner ? kTap : 9 * kTap,
+                tap = channels_inner ? kChunk * kTap : kTap;
+  const int64_t row_step = g.rows.reversed ? -3 * tap : 3 * tap,
+                column_step = g.columns.reversed ? -tap : tap;
+  for (int64_t done = 0; done < count; done += kChunk) {
+    const int64_t size = std::min(kChunk, count - done);
+    Copy(problem.w.At({VectorStart<T>(vector, g.out_channels), group, first + done}),
+         View::Of(taps, {1, 0, channel, 3 * tap, tap}), {kLanes<T>, 1, size, 3, 3});
+    for (int64_t i = 0; i < size; ++i) {
+      const T* const centre = taps + i * channel + 4 * tap;
+      TransformTile<typename WinogradTransforms<T>::Weight>(
+          [=](int r, int c) { return Load(centre + (r - 1) * row_step + (c - 1) * column_step); },
+          to.Storer(row, (done + i) * kLanes<T>));
     }
-  });
+  }
 }
 
+// The products of some tiles with up to kChannelBlock filters, and their way back to the output.
 template <typename T>
-class ForwardKernel {
+class TileProducts {
  public:
-  ForwardKernel(const ConvProblem& problem, const Domain<T>& weights, const Extents& largest,
-                std::atomic<bool>* finite)
+  TileProducts(const ConvProblem& problem, const Extents& largest, const Domain<T>& inputs,
+               const Domain<T>& weights, std::atomic<bool>* finite)
       : problem_(problem),
+        inputs_(inputs),
         weights_(weights),
         finite_(*finite),
-        inputs_(
-            InTiles(problem.geometry), problem.x,
-            {largest[kImage], 1, problem.geometry.in_channels, largest[kRow], largest[kColumn]}),
-        products_(Pixels(largest), kChannelBlock),
+        products_(Pixels(largest), std::min(largest[kChannel], kChannelBlock)),
         output_(problem.y,
                 {largest[kImage], 1, kChannelBlock, kWinogradTile * largest[kRow],
                  kWinogradTile * largest[kColumn]},
                 kChannel, true),
-        a_rows_(Progression(Pixels(largest), inputs_.domain().row())),
+        a_rows_(Progression(Pixels(largest), inputs.row())),
         c_rows_(Progression(Pixels(largest), products_.row())),
         b_vectors_(Progression(kChannelBlock / kLanes<T>, weights.row())),
         c_vectors_(Progression(kChannelBlock / kLanes<T>, kLanes<T>)) {
@@ -152,42 +62,34 @@ class ForwardKernel {
       steps_.push_back({channel, channel * kLanes<T>});
   }
 
-  void Run(const Box& box) {
-    const ConvGeometry& g = problem_.geometry;
-    inputs_.Load(InputsOf(g, box));
-    const int64_t end = box.begin[kChannel] + box.size[kChannel];
-    for (int64_t first = box.begin[kChannel]; first < end; first += kChannelBlock) {
-      const int64_t stop = std::min(first + kChannelBlock, end),
-                    vectors = CeilDiv(stop - first, kLanes<T>);
-      const int64_t weight_row =
-          box.begin[kGroup] * CeilDiv(g.out_channels, kLanes<T>) + first / kLanes<T>;
-      for (int point = 0; point < kWinogradPoints; ++point) {
-        Products<T>{inputs_.domain().Point(point),
-                    weights_.Point(point) + weight_row * weights_.row(),
-                    products_.Point(point),
-                    steps_,
-                    Pixels(box.size),
-                    vectors,
-                    a_rows_.data(),
-                    c_rows_.data(),
-                    b_vectors_.data(),
-                    c_vectors_.data()}
-            .Run();
-      }
-      Box pixels = box;
-      pixels.begin[kChannel] = VectorStart<T>(first / kLanes<T>, g.out_channels);
-      pixels.size[kChannel] = stop - pixels.begin[kChannel];
-      for (int axis : {kRow, kColumn}) {
-        pixels.begin[axis] *= kWinogradTile;
-        pixels.size[axis] =
-            std::min(box.size[axis] * kWinogradTile, g.output()[axis] - pixels.begin[axis]);
-      }
-      WriteOutputs(pixels);
+  // Adds the terms of `count` input channels from `first` on, whose weights start at `weight_row`.
+  void Multiply(const Box& box, int64_t first, int64_t count, int64_t weight_row) const {
+    for (int point = 0; point < kWinogradPoints; ++point) {
+      Products<T>{inputs_.Point(point) + first,
+                  weights_.Point(point) + weight_row * weights_.row(),
+                  products_.Point(point),
+                  std::span(steps_).first(count),
+                  Pixels(box.size),
+                  CeilDiv(box.size[kChannel], kLanes<T>),
+                  a_rows_.data(),
+                  c_rows_.data(),
+                  b_vectors_.data(),
+                  c_vectors_.data(),
+                  Factor::kScalar,
+                  first ? Products<T>::kAccumulate : Products<T>::kZero}
+          .Run();
     }
   }
 
- private:
-  void WriteOutputs(const Box& box) {
+  void Write(Box box) {
+    const Extents whole = problem_.geometry.output();
+    const int64_t stop = box.begin[kChannel] + box.size[kChannel];
+    box.begin[kChannel] = VectorStart<T>(box.begin[kChannel] / kLanes<T>, whole[kChannel]);
+    box.size[kChannel] = stop - box.begin[kChannel];
+    for (int axis : {kRow, kColumn}) {
+      box.begin[axis] *= kWinogradTile;
+      box.size[axis] = std::min(box.size[axis] * kWinogradTile, whole[axis] - box.begin[axis]);
+    }
     const View y = View::Of(output_.Start(box), output_.strides());
     const int64_t row_step = y.strides[kRow], column_step = y.strides[kColumn],
                   channels = box.size[kChannel];
@@ -222,89 +124,96 @@ class ForwardKernel {
     output_.Finish(box);
   }
 
+ private:
   const ConvProblem& problem_;
-  const Domain<T>& weights_;
+  const Domain<T>&inputs_, &weights_;
   std::atomic<bool>& finite_;
-  TransformedTiles<T, typename WinogradTransforms<T>::Input> inputs_;
   Domain<T> products_;
   OutputBox<T> output_;
   const Offsets a_rows_, c_rows_, b_vectors_, c_vectors_;
   std::vector<Step> steps_;
 };
 
+template <typename Visit>
+void ForEachChannelBlock(Box box, Visit visit) {
+  const int64_t end = box.begin[kChannel] + box.size[kChannel];
+  for (; box.begin[kChannel] < end; box.begin[kChannel] += kChannelBlock) {
+    box.size[kChannel] = std::min(kChannelBlock, end - box.begin[kChannel]);
+    visit(box);
+  }
+}
+
 template <typename T>
-class GradientKernel {
+using InputReader = TileReader<T, typename WinogradTransforms<T>::Input>;
+
+// Takes the whole weights, with a row per group and vector of filters, and boxes of tiles.
+template <typename T>
+class InputsByPieces {
  public:
-  GradientKernel(const ConvProblem& problem, const Extents& block, const Extents& box,
+  InputsByPieces(const ConvProblem& problem, const Domain<T>& weights, const Extents& largest,
                  std::atomic<bool>* finite)
-      : block_(block),
-        finite_(*finite),
-        x_(InTiles(problem.geometry), problem.x, ChannelsOf({{}, block}, kChannel, {{}, box}).size),
-        dy_(ReadingOutput(problem.geometry, kWinogradTile), problem.y,
-            ChannelsOf({{}, block}, kFilter, {{}, box}).size),
-        a_rows_(Progression(block[kChannel], 1)),
-        c_rows_(Progression(block[kChannel], Sums(nullptr).row())),
-        vectors_(Progression(CeilDiv(block[kFilter], kLanes<T>), kLanes<T>)) {
-    for (int64_t tile = 0; tile < Pixels(box); ++tile)
-      steps_.push_back({tile * x_.domain().row(), tile * dy_.domain().row()});
-  }
+      : g_(problem.geometry),
+        reader_(InTiles(g_), problem.x, InputsOf(g_, {{}, largest}).size),
+        inputs_(Pixels(largest), g_.in_channels),
+        products_(problem, largest, inputs_, weights, finite) {}
 
-  int64_t size() const { return Sums(nullptr).size(); }
-
-  void Add(const Box& block, const Box& box, T* data) {
-    x_.Load(ChannelsOf(block, kChannel, box));
-    dy_.Load(ChannelsOf(block, kFilter, box));
-    const Domain<T> sums = Sums(data);
-    for (int point = 0; point < kWinogradPoints; ++point) {
-      Products<T>{x_.domain().Point(point), dy_.domain().Point(point),
-                  sums.Point(point),        std::span(steps_).first(Pixels(box.size)),
-                  block.size[kChannel],     CeilDiv(block.size[kFilter], kLanes<T>),
-                  a_rows_.data(),           c_rows_.data(),
-                  vectors_.data(),          vectors_.data(),
-                  Factor::kScalar,          Products<T>::kAccumulate}
-          .Run();
-    }
-  }
-
-  // Tap (i, j) replaces point (i, j).
-  View Finish(const Box& block, T* data) const {
-    const Domain<T> sums = Sums(data);
-    Vec<T> all{};
-    for (int64_t channel = 0; channel < block.size[kChannel]; ++channel) {
-      for (int64_t filter = 0; filter < block.size[kFilter]; filter += kLanes<T>) {
-        const auto present = Iota<T>() < T(block.size[kFilter] - filter);
-        const auto store = sums.Storer(channel, filter);
-        TransformTile<typename WinogradTransforms<T>::WeightTransposed>(
-            sums.Loader(channel, filter), [&](int i, int j, Vec<T> value) NUMR_INLINE_LAMBDA {
-              all += present ? value * 0 : Vec<T>{};
-              store(i, j, value);
-            });
-      }
-    }
-    NoteNonFinite(all, finite_);
-    const int64_t point = sums.Point(1) - data;
-    return View::Of(data, {1, 0, sums.row(), kWinogradSpan * point, point});
+  void Run(const Box& box) {
+    reader_.Read(InputsOf(g_, box), inputs_);
+    const int64_t group_row = box.begin[kGroup] * CeilDiv(g_.out_channels, kLanes<T>);
+    ForEachChannelBlock(box, [&](const Box& block) {
+      products_.Multiply(block, 0, g_.in_channels, group_row + block.begin[kChannel] / kLanes<T>);
+      products_.Write(block);
+    });
   }
 
  private:
-  Domain<T> Sums(T* data) const { return {block_[kChannel], block_[kFilter], data}; }
-
-  const Extents block_;
-  std::atomic<bool>& finite_;
-  TransformedTiles<T, typename WinogradTransforms<T>::Input> x_;
-  TransformedTiles<T, typename WinogradTransforms<T>::OutputTransposed> dy_;
-  const Offsets a_rows_, c_rows_, vectors_;
-  std::vector<Step> steps_;
+  const ConvGeometry& g_;
+  InputReader<T> reader_;
+  const Domain<T> inputs_;
+  TileProducts<T> products_;
 };
 
-}  // namespace
+// Takes the whole input, and boxes of filters with all the tiles.
+template <typename T>
+class WeightsByPieces {
+ public:
+  WeightsByPieces(const ConvProblem& problem, const Domain<T>& inputs, const Extents& largest,
+                  std::atomic<bool>* finite)
+      : problem_(problem),
+        weights_(CeilDiv(std::min(largest[kChannel], kChannelBlock), kLanes<T>),
+                 kPieceChannels * kLanes<T>),
+        products_(problem, largest, inputs, weights_, finite) {}
+
+  void Run(const Box& box) {
+    const int64_t channels = problem_.geometry.in_channels;
+    const Chunks pieces{channels, CeilDiv(channels, kPieceChannels)};
+    ForEachChannelBlock(box, [&](const Box& block) {
+      for (int64_t i = 0; i < pieces.count; ++i) {
+        for (int64_t v = 0; v * kLanes<T> < block.size[kChannel]; ++v) {
+          TransformWeights(problem_, 0, block.begin[kChannel] / kLanes<T> + v, pieces.Begin(i),
+                           pieces.Size(i), weights_, v);
+        }
+        products_.Multiply(block, pieces.Begin(i), pieces.Size(i), 0);
+      }
+      products_.Write(block);
+    });
+  }
+
+ private:
+  const ConvProblem& problem_;
+  const Domain<T> weights_;
+  TileProducts<T> products_;
+};
 
 template <typename T>
-bool WinogradForward(const ConvProblem& problem, Workers workers) {
+void WithWholeWeights(const ConvProblem& problem, Workers workers, std::atomic<bool>* finite) {
   const ConvGeometry tiled = InTiles(problem.geometry);
-  const Domain<T> weights(tiled.groups * CeilDiv(tiled.out_channels, kLanes<T>),
-                          tiled.in_channels * kLanes<T>);
-  TransformWeights(problem, weights, workers);
+  const int64_t vectors = CeilDiv(tiled.out_channels, kLanes<T>);
+  const Domain<T> weights(tiled.groups * vectors, tiled.in_channels * kLanes<T>);
+  ParallelRanges(workers, tiled.groups * vectors, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row)
+      TransformWeights(problem, row / vectors, row % vectors, 0, tiled.in_channels, weights, row);
+  });
 
   Boxes boxes(tiled.output());
   boxes.SetUnit(kChannel, kLanes<T>);
@@ -317,33 +226,43 @@ bool WinogradForward(const ConvProblem& problem, Workers workers) {
             (boxes.count() < 4 * workers.count() && boxes.count() % workers.count() &&
              boxes.Split(kChannel, 4 * kLanes<T>));
   }
-  std::atomic<bool> finite = true;
-  ForEachBox<ForwardKernel<T>>(boxes, workers, problem, weights, boxes.largest(), &finite);
-  return finite;
+  ForEachBox<InputsByPieces<T>>(boxes, workers, problem, weights, boxes.largest(), finite);
 }
 
 template <typename T>
-bool WinogradWeightGradient(const ConvProblem& problem, Workers workers) {
+void WithWholeInput(const ConvProblem& problem, Workers workers, std::atomic<bool>* finite) {
   const ConvGeometry tiled = InTiles(problem.geometry);
-  Boxes blocks(problem.geometry.weights());
-  blocks.SetUnit(kFilter, kLanes<T>), blocks.SetUnit(kChannel, kLanes<T>);
-  while (blocks.Split(kGroup)) continue;
-  for (int axis : {kFilter, kChannel}) {
-    while (blocks.largest()[axis] * int64_t{sizeof(T)} > kGradientBlockBytes && blocks.Split(axis))
-      continue;
-  }
-  Boxes boxes({tiled.images, 1, 1, tiled.rows.output, tiled.columns.output});
-  while (boxes.SplitPixels(tiled, kGradientTiles, 2)) continue;
-  while (blocks.count() * boxes.count() < workers.count() && blocks.Split(kChannel, 2 * kLanes<T>))
-    continue;
+  const Domain<T> inputs(Pixels(tiled.output()), tiled.in_channels);
+  Boxes parts(InputsOf(tiled, {{}, tiled.output()}).size);
+  parts.SetUnit(kChannel, kLanes<T>);
+  while (parts.Split(kImage) || parts.Split(kChannel, kChannelBlock)) continue;
+  ParallelRanges(workers, parts.count(), 1, [&](int64_t begin, int64_t end) {
+    InputReader<T> reader(tiled, problem.x, parts.largest());
+    for (int64_t i = begin; i < end; ++i) {
+      const Box part = parts[i];
+      reader.Read(part, inputs, part.begin[kImage] * Pixels(part.size), part.begin[kChannel]);
+    }
+  });
+
+  Boxes boxes(tiled.output());
+  boxes.SetUnit(kChannel, kPieceFilterBytes / sizeof(T));
+  while (boxes.Split(kChannel)) continue;
+  ForEachBox<WeightsByPieces<T>>(boxes, workers, problem, inputs, boxes.largest(), finite);
+}
+
+}  // namespace
+
+template <typename T>
+bool WinogradForward(const ConvProblem& problem, Workers workers) {
+  const ConvGeometry& g = problem.geometry;
+  const int64_t tiles = Pixels(InTiles(g).output());
+  const bool few_tiles = g.groups == 1 && tiles <= std::min(kMostWholeTiles, g.out_channels);
   std::atomic<bool> finite = true;
-  SumWeightGradient<T, GradientKernel<T>>(problem, blocks, boxes, workers, &finite);
+  (few_tiles ? WithWholeInput<T> : WithWholeWeights<T>)(problem, workers, &finite);
   return finite;
 }
 
 template bool WinogradForward<float>(const ConvProblem&, Workers);
 template bool WinogradForward<double>(const ConvProblem&, Workers);
-template bool WinogradWeightGradient<float>(const ConvProblem&, Workers);
-template bool WinogradWeightGradient<double>(const ConvProblem&, Workers);
 
 }  // namespace numr

@@ -1,0 +1,106 @@
+// The weight gradient in Winograd's domain. It sums products of transformed inputs and transformed
+// output gradients over all tiles, and transforms that sum back once.
+#include "cpu/conv/gradient_sum.h"
+#include "cpu/conv/passes.h"
+#include "cpu/conv/winograd_domain.h"
+
+namespace numr {
+namespace {
+
+// Of channels each way. Large, since every block transforms both its operands anew.
+constexpr int64_t kGradientBlockBytes = 512;
+constexpr int64_t kGradientTiles = 32;  // at least, to pay for updating the sums
+
+template <typename T>
+class GradientKernel {
+ public:
+  GradientKernel(const ConvProblem& problem, const Extents& block, const Extents& box,
+                 std::atomic<bool>* finite)
+      : block_(block),
+        finite_(*finite),
+        x_(InTiles(problem.geometry), problem.x, ChannelsOf({{}, block}, kChannel, {{}, box}).size),
+        dy_(ReadingOutput(problem.geometry, kWinogradTile), problem.y,
+            ChannelsOf({{}, block}, kFilter, {{}, box}).size),
+        x_tiles_(Pixels(box), block[kChannel]),
+        dy_tiles_(Pixels(box), block[kFilter]),
+        a_rows_(Progression(block[kChannel], 1)),
+        c_rows_(Progression(block[kChannel], Sums(nullptr).row())),
+        vectors_(Progression(CeilDiv(block[kFilter], kLanes<T>), kLanes<T>)) {
+    for (int64_t tile = 0; tile < Pixels(box); ++tile)
+      steps_.push_back({tile * x_tiles_.row(), tile * dy_tiles_.row()});
+  }
+
+  int64_t size() const { return Sums(nullptr).size(); }
+
+  void Add(const Box& block, const Box& box, T* data) {
+    x_.Read(ChannelsOf(block, kChannel, box), x_tiles_);
+    dy_.Read(ChannelsOf(block, kFilter, box), dy_tiles_);
+    const Domain<T> sums = Sums(data);
+    for (int point = 0; point < kWinogradPoints; ++point) {
+      Products<T>{x_tiles_.Point(point), dy_tiles_.Point(point),
+                  sums.Point(point),     std::span(steps_).first(Pixels(box.size)),
+                  block.size[kChannel],  CeilDiv(block.size[kFilter], kLanes<T>),
+                  a_rows_.data(),        c_rows_.data(),
+                  vectors_.data(),       vectors_.data(),
+                  Factor::kScalar,       Products<T>::kAccumulate}
+          .Run();
+    }
+  }
+
+  // Tap (i, j) replaces point (i, j).
+  View Finish(const Box& block, T* data) const {
+    const Domain<T> sums = Sums(data);
+    Vec<T> all{};
+    for (int64_t channel = 0; channel < block.size[kChannel]; ++channel) {
+      for (int64_t filter = 0; filter < block.size[kFilter]; filter += kLanes<T>) {
+        const auto present = Iota<T>() < T(block.size[kFilter] - filter);
+        const auto store = sums.Storer(channel, filter);
+        TransformTile<typename WinogradTransforms<T>::WeightTransposed>(
+            sums.Loader(channel, filter), [&](int i, int j, Vec<T> value) NUMR_INLINE_LAMBDA {
+              all += present ? value * 0 : Vec<T>{};
+              store(i, j, value);
+            });
+      }
+    }
+    NoteNonFinite(all, finite_);
+    const int64_t point = sums.Point(1) - data;
+    return View::Of(data, {1, 0, sums.row(), kWinogradSpan * point, point});
+  }
+
+ private:
+  Domain<T> Sums(T* data) const { return {block_[kChannel], block_[kFilter], data}; }
+
+  const Extents block_;
+  std::atomic<bool>& finite_;
+  TileReader<T, typename WinogradTransforms<T>::Input> x_;
+  TileReader<T, typename WinogradTransforms<T>::OutputTransposed> dy_;
+  const Domain<T> x_tiles_, dy_tiles_;
+  const Offsets a_rows_, c_rows_, vectors_;
+  std::vector<Step> steps_;
+};
+
+}  // namespace
+
+template <typename T>
+bool WinogradWeightGradient(const ConvProblem& problem, Workers workers) {
+  const ConvGeometry tiled = InTiles(problem.geometry);
+  Boxes blocks(problem.geometry.weights());
+  blocks.SetUnit(kFilter, kLanes<T>), blocks.SetUnit(kChannel, kLanes<T>);
+  while (blocks.Split(kGroup)) continue;
+  for (int axis : {kFilter, kChannel}) {
+    while (blocks.largest()[axis] * int64_t{sizeof(T)} > kGradientBlockBytes && blocks.Split(axis))
+      continue;
+  }
+  Boxes boxes({tiled.images, 1, 1, tiled.rows.output, tiled.columns.output});
+  while (boxes.SplitPixels(tiled, kGradientTiles, 2)) continue;
+  while (blocks.count() * boxes.count() < workers.count() && blocks.Split(kChannel, 2 * kLanes<T>))
+    continue;
+  std::atomic<bool> finite = true;
+  SumWeightGradient<T, GradientKernel<T>>(problem, blocks, boxes, workers, &finite);
+  return finite;
+}
+
+template bool WinogradWeightGradient<float>(const ConvProblem&, Workers);
+template bool WinogradWeightGradient<double>(const ConvProblem&, Workers);
+
+}  // namespace numr
