@@ -202,13 +202,16 @@ def test_any_geometry(seed, dtype, channels_last):
 
 @given(st.integers(0, 2**32), st.sampled_from([np.float32, np.float64, np.float16]), st.booleans())
 def test_any_depthwise_layer(seed, dtype, channels_last):
-    """Square windows and equal strides have kernels of their own."""
+    """Square and flat windows with equal strides have kernels of their own."""
     rng = np.random.default_rng(seed)
     groups, *sizes = (int(most ** rng.uniform(0.1, 1)) for most in (20, 200, 200))
     taps, scale = int(rng.choice([3, 3, 5, 7])), rng.integers(4)
     stride, dilation, spread = ((1 + int(scale == i),) * 2 for i in range(3))
-    padding = tuple(tuple(rng.integers(-min(size // 2, 2), 8, 2).tolist()) for size in sizes)
-    shapes = (2, groups, *sizes), (groups * int(rng.choice([1, 1, 2])), 1, taps, taps)
+    padding = [tuple(rng.integers(-min(size // 2, 2), 8, 2).tolist()) for size in sizes]
+    window = (taps, taps)
+    if rng.random() < 0.3:
+        window, sizes, padding[0] = (1, taps - seed % 2), (1 + seed % 3, 9 * sizes[1]), (0, 0)
+    shapes = (2, groups, *sizes), (groups * int(rng.choice([1, 1, 2])), 1, *window)
     check(*shapes, dtype, channels_last, stride, padding, dilation, spread)
 
 

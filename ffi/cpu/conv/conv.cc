@@ -67,7 +67,7 @@ void Forward(const ConvProblem& problem, Workers workers) {
       phase.bias ? Copy(bias, phase.y, g.output()) : FillWithZeros(phase.y, g.output());
     } else if (SuitsDotProducts(phase, kLanes<T>)) {
       DotProductForward<T>(phase, team);
-    } else if (!SuitsWinograd(phase, kLanes<T>) || !WinogradForward<T>(phase, team)) {
+    } else if (!SuitsWinograd(phase, kLanes<T>, false) || !WinogradForward<T>(phase, team)) {
       const Lanes lanes = ChooseLanes(phase, kLanes<T>, false);
       Slides(g, lanes) ? DepthwiseForward<T>(phase, lanes, team)
                        : DenseForward<T>(phase, lanes, team);
@@ -85,7 +85,7 @@ void WeightGradient(const ConvProblem& problem, Workers workers) {
   ForEachPhase(problem, [&](const ConvProblem& phase) {
     const Workers team = workers.For(ConvCycles(phase.geometry));
     if (!HasTerms(phase.geometry)) return;
-    if (SuitsWinograd(phase, kLanes<T>) && WinogradWeightGradient<T>(phase, team)) return;
+    if (SuitsWinograd(phase, kLanes<T>, true) && WinogradWeightGradient<T>(phase, team)) return;
     if (SuitsStrips(phase, kLanes<T>, true) && StripWeightGradient<T>(phase, team)) return;
     const Lanes lanes = ChooseLanes(phase, kLanes<T>, true);
     if (Slides(phase.geometry, lanes) && DepthwiseWeightGradient<T>(phase, lanes, team)) return;

@@ -72,6 +72,22 @@ inline std::pair<Boxes, Boxes> BlocksOfGroups(const ConvGeometry& g, const Boxes
           cut.Along({kImage, kRow, kColumn}, {g.images, 1, 1, g.rows.output, g.columns.output})};
 }
 
+// Strides for a block of sums whose innermost axis is `inner`, with `row` elements. The others
+// follow the order of the weights', so that the final copy is one of long runs, or one
+// transposition.
+inline Extents SumStrides(const View& w, const Extents& block, int inner, int64_t row) {
+  const int outer = kFilter + kChannel - inner;
+  const int64_t taps = block[kRow] * block[kColumn];
+  const bool taps_inner = w.strides[kColumn] < w.strides[outer];
+  Extents strides;
+  strides[inner] = 1;
+  strides[outer] = taps_inner ? taps * row : row;
+  strides[kColumn] = taps_inner ? row : block[outer] * row;
+  strides[kRow] = block[kColumn] * strides[kColumn];
+  strides[kGroup] = taps * block[outer] * row;
+  return strides;
+}
+
 // The boxes of the input and of the output that a block of weights pairs at a box of pixels.
 inline Box ChannelsOf(const Box& block, int channel_axis, Box box) {
   box.begin[kGroup] = block.begin[kGroup], box.size[kGroup] = block.size[kGroup];

@@ -43,7 +43,7 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
   const bool spaced_columns = y_planar && problem.y.strides[kColumn] > 1;
 
   const double by_channels =
-      arithmetic(g.out_channels, 1 + 0.3 / std::pow(CeilDiv(g.out_channels, lane_count), 1.5)) +
+      arithmetic(g.out_channels, 1 + 0.3 / std::pow(CeilDiv(g.out_channels, lane_count), 2)) +
       (g.out_channels < lane_count) * outputs * kCopy +
       moving(false, false, spaced_columns || g.out_channels < 4) + Volume(g.weights()) * kTranspose;
   const double by_groups =
@@ -63,7 +63,7 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
   const double vectors =
       for_weight_gradient ? g.out_channels * CeilDiv(g.in_channels, lane_count) * (g.taps() * 1.03)
                           : CeilDiv(g.out_channels, kPieces) *
-                                (g.taps() * CeilDiv(g.in_channels, piece) * 1.11 + 8);
+                                (g.taps() * CeilDiv(g.in_channels, piece) * 1.08 + 8);
   const double by_inputs = outputs / g.out_channels * vectors * kMultiplyAdd +
                            moving(false, false, spaced_columns) + Volume(g.weights()) * kScalarCopy;
   const double by_interleaved =
@@ -94,17 +94,18 @@ bool Slides(const ConvGeometry& geometry, Lanes lanes) {
 
 bool SuitsStrips(const ConvProblem& problem, int lane_count, bool for_weight_gradient) {
   const ConvGeometry& g = problem.geometry;
-  const auto fits = [&](const SpatialAxis& axis) {
-    const int64_t scale = axis.stride * axis.input_dilation;
-    return axis.taps == g.rows.taps && axis.stride == g.rows.stride &&
-           axis.input_dilation == g.rows.input_dilation && scale <= (axis.dilation == 1 ? 2 : 1);
-  };
-  const int64_t taps = g.rows.taps, width = g.columns.output / g.rows.input_dilation;
+  const SpatialAxis &rows = g.rows, &columns = g.columns;
+  const bool flat = rows.taps == 1, dilated = rows.dilation > 1 || columns.dilation > 1;
+  const bool steps_fit = rows.stride == columns.stride &&
+                         rows.input_dilation == columns.input_dilation &&
+                         rows.stride * rows.input_dilation <= (flat || dilated ? 1 : 2);
+  const bool rows_fit = !flat || (rows.padding <= 0 && rows.output - rows.padding <= rows.input);
   // Narrow planes leave so many lanes idle that transposing them pays, but only just for 3x3.
-  const bool fills_lanes = width * (taps == 3 ? 4 : 2) > lane_count || g.groups < lane_count;
+  const int64_t width = columns.output / columns.input_dilation;
+  const bool fills_lanes = width * (rows.taps == 3 ? 4 : 2) > lane_count || g.groups < lane_count;
   return SlidesByPixels(g) && IsPlanar(problem.x, g.input()) && IsPlanar(problem.y, g.output()) &&
-         fits(g.rows) && fits(g.columns) && fills_lanes && taps % 2 == 1 && 1 < taps &&
-         taps <= (for_weight_gradient ? kWidestGradientStrip : kWidestStrip);
+         IsStripWindow(rows.taps, columns.taps, for_weight_gradient) && steps_fit && rows_fit &&
+         fills_lanes;
 }
 
 bool ReadsWeightsInPlace(const ConvProblem& problem) {
@@ -132,7 +133,7 @@ bool SuitsDotProducts(const ConvProblem& problem, int lane_count) {
          terms >= kLeastVectors * lane_count && g.out_channels >= kLeastFilters;
 }
 
-bool SuitsWinograd(const ConvProblem& problem, int lane_count) {
+bool SuitsWinograd(const ConvProblem& problem, int lane_count, bool for_weight_gradient) {
   // With fewer channels the transforms cost more than they save, and stencils would not be exact.
   constexpr int64_t kLeastChannels = 16;
   const ConvGeometry& g = problem.geometry;
@@ -145,7 +146,8 @@ bool SuitsWinograd(const ConvProblem& problem, int lane_count) {
   }
   // Multiply-adds per pair of channels. The constants are the transforms' costs in the same unit.
   const double tiles = g.images * CeilDiv(g.rows.output, 4) * CeilDiv(g.columns.output, 4);
-  const double transformed = tiles * (36 + 300.0 / g.in_channels + 300.0 / g.out_channels) + 220;
+  const double transformed = tiles * (36 + 300.0 / g.in_channels + 300.0 / g.out_channels) +
+                             (for_weight_gradient ? 600 : 220);
   return transformed < 9.0 * Pixels(g.output());
 }
 

@@ -29,9 +29,15 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
 // Whether the depthwise kernels take a convolution on these lanes.
 bool Slides(const ConvGeometry& geometry, Lanes lanes);
 
-// A strip's window must about fit the registers, and its gradient entirely.
-inline constexpr int kWidestStrip = kVectorBytes == 64 ? 7 : 3;
-inline constexpr int kWidestGradientStrip = std::min(kWidestStrip, 5);
+// A strip's window must about fit the registers, and its gradient entirely. A longer flat one does
+// enough arithmetic to repay a padded copy.
+inline constexpr int kWidestStrip = kVectorBytes == 64 ? 7 : 3, kWidestFlatStrip = 5;
+constexpr bool IsStripWindow(int64_t rows, int64_t columns, bool for_weight_gradient) {
+  const int widest = std::min(kWidestStrip, for_weight_gradient ? 5 : 7);
+  return columns > 1 && (rows == 1 ? columns <= kWidestFlatStrip
+                                   : rows == columns && rows % 2 == 1 && rows <= widest);
+}
+
 bool SuitsStrips(const ConvProblem& problem, int lane_count, bool for_weight_gradient);
 
 bool SuitsDotProducts(const ConvProblem& problem, int lane_count);
@@ -39,7 +45,7 @@ bool SuitsDotProducts(const ConvProblem& problem, int lane_count);
 // Whether a product can read the weights of a few filters where they lie, one scalar at a time.
 bool ReadsWeightsInPlace(const ConvProblem& problem);
 
-bool SuitsWinograd(const ConvProblem& problem, int lane_count);
+bool SuitsWinograd(const ConvProblem& problem, int lane_count, bool for_weight_gradient);
 
 // Whether an array's columns, rather than its channels, are closest together.
 bool IsPlanar(const View& view, const Extents& extents);

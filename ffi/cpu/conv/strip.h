@@ -1,4 +1,4 @@
-// The micro-kernels for depthwise convolution of planes under small square windows. A strip, one
+// The micro-kernels for depthwise convolution of planes under small windows. A strip, usually one
 // vector wide, is walked from top to bottom. Each input row is loaded once per column of the
 // window, with masks for the padding, and meets the few output rows that are in flight. The window
 // stays in registers and nothing is copied, so a plane takes almost no set-up.
@@ -71,7 +71,7 @@ NUMR_INLINE void Age(std::array<Row, kCount>& rows) {
 template <typename T, int kTaps, int kStride, bool kGradient>
 class Strip {
  public:
-  static constexpr int kWindow = kTaps, kOutputs = kLanes<T>;
+  static constexpr int kRows = kTaps, kColumns = kTaps, kOutputs = kLanes<T>;
 
   Strip(int64_t number, Span outputs, Span inputs, int64_t dilation)
       : first_(VectorStart<T>(number, outputs.end)) {
@@ -139,7 +139,7 @@ class Strip {
 template <typename T, int kTaps>
 class SpreadingStrip {
  public:
-  static constexpr int kWindow = kTaps, kOutputs = 2 * kLanes<T>;
+  static constexpr int kRows = kTaps, kColumns = kTaps, kOutputs = 2 * kLanes<T>;
 
   SpreadingStrip(int64_t number, Span outputs, Span inputs, int64_t) : first_(number * kLanes<T>) {
     for (int i = 0; i < kReach; ++i) masks_[i] = inputs.LanesFrom<T>(first_ + i);
@@ -185,6 +185,55 @@ class SpreadingStrip {
 
   int64_t first_;
   std::array<LaneMask<T>, kReach + 2> masks_;  // the last two are y's
+};
+
+// For a window of a single row, as in 1-D. With no rows in flight, it is several vectors wide.
+template <typename T, int kTaps, bool kGradient>
+class FlatStrip {
+ public:
+  static constexpr int kRows = 1, kColumns = kTaps, kVectors = 8, kOutputs = kVectors * kLanes<T>;
+
+  FlatStrip(int64_t number, Span outputs, Span inputs, int64_t dilation)
+      : first_(number * kOutputs),
+        vectors_(std::min<int64_t>(CeilDiv(outputs.end - first_, kLanes<T>), kVectors)),
+        whole_(inputs.begin <= first_ && first_ + kOutputs <= outputs.end &&
+               first_ + kOutputs + (kTaps - 1) * dilation <= inputs.end) {
+    for (int v = 0; !whole_ && v < vectors_; ++v) {
+      const int64_t at = first_ + v * kLanes<T>;
+      for (int k = 0; k < kTaps; ++k) masks_[v][k] = inputs.LanesFrom<T>(at + k * dilation);
+      masks_[v][kTaps] = outputs.LanesFrom<T>(at);
+    }
+  }
+
+  // No row is padding.
+  NUMR_INLINE void Run(const Walk& walk, const T* x, Vec<T> (&w)[kTaps], Vec<T> bias, T* y,
+                       Ahead& ahead) const {
+    x += first_, y += first_;
+    const auto run = [&]<bool kWhole>(int v) NUMR_INLINE_LAMBDA {
+      const auto load = [&](int mask, const T* at) NUMR_INLINE_LAMBDA {
+        return kWhole ? Load(at + v * kLanes<T>) : LoadWhere(masks_[v][mask], at + v * kLanes<T>);
+      };
+      Ahead::Step<1>(ahead.x), Ahead::Step<1>(ahead.y);
+      Vec<T> output = kGradient ? load(kTaps, y) : bias;
+      Unroll<kTaps>([&](auto k) NUMR_INLINE_LAMBDA {
+        const Vec<T> input = load(k, x + k * walk.x_column);
+        kGradient ? w[k] += input* output : output += input * w[k];
+      });
+      if (kGradient) return;
+      kWhole ? Store(y + v * kLanes<T>, output)
+             : StoreWhere(masks_[v][kTaps], y + v * kLanes<T>, output);
+    };
+    for (int64_t row = 0; row < walk.y_rows.end; ++row, x += walk.x_row, y += walk.y_row) {
+      for (int v = 0; whole_ && v < kVectors; ++v) run.template operator()<true>(v);
+      for (int v = 0; !whole_ && v < vectors_; ++v) run.template operator()<false>(v);
+    }
+  }
+
+ private:
+  int64_t first_;
+  int vectors_;
+  bool whole_;  // whether it needs no masks
+  LaneMask<T> masks_[kVectors][kTaps + 1];
 };
 
 }  // namespace numr

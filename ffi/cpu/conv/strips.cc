@@ -35,7 +35,7 @@ struct Frame {
 template <typename T, typename Strip>
 class Planes {
  public:
-  using Weights = Vec<T>[Strip::kWindow * Strip::kWindow];
+  using Weights = Vec<T>[Strip::kRows * Strip::kColumns];
 
   explicit Planes(const ConvProblem& problem) : problem_(problem) {}
 
@@ -102,7 +102,7 @@ class Planes {
   }
 
   static int64_t Lead(const View& view, const Extents& size) {
-    return std::max<int64_t>(size[kRow] * view.strides[kRow] * sizeof(T), kLeastLead);
+    return std::max<int64_t>((size[kRow] - 1) * view.strides[kRow] * sizeof(T), kLeastLead);
   }
 
   const ConvProblem& problem_;
@@ -125,18 +125,18 @@ class ForwardKernel {
       : problem_(problem), weights_(ByTap(weights, problem.geometry)), planes_(problem) {}
 
   void Run(const Box& box) {
-    constexpr int kTaps = Strip::kWindow;
+    constexpr int kColumns = Strip::kColumns, kTaps = Strip::kRows * kColumns;
     const View weights = weights_.At({box.begin[kChannel], box.begin[kGroup]});
     const int64_t filters = problem_.geometry.out_channels;
     const T* bias = reinterpret_cast<const T*>(problem_.bias);
     if (bias) bias += box.begin[kGroup] * filters + box.begin[kChannel];
     planes_.template ForEach<true>(box, [&](int64_t filter, int64_t group,
                                             auto run) NUMR_INLINE_LAMBDA {
-      Vec<T> w[kTaps * kTaps];
+      Vec<T> w[kTaps];
       const T* const window = weights.At({filter, group}).template as<T>();
-      Unroll<kTaps * kTaps>([&](auto i) NUMR_INLINE_LAMBDA {
-        w[i] =
-            Splat(window[i / kTaps * weights.strides[kRow] + i % kTaps * weights.strides[kColumn]]);
+      Unroll<kTaps>([&](auto i) NUMR_INLINE_LAMBDA {
+        w[i] = Splat(
+            window[i / kColumns * weights.strides[kRow] + i % kColumns * weights.strides[kColumn]]);
       });
       run(w, Splat(bias ? bias[group * filters + filter] : 0), [] {});
     });
@@ -160,10 +160,10 @@ class GradientKernel {
 
   void Add(const Box& block, const Box& box, T* sums) {
     const auto add = [&](int64_t, int64_t group, auto run) NUMR_INLINE_LAMBDA {
-      Vec<T> w[kTaps * kTaps] = {};
+      Vec<T> w[kTaps] = {};
       // Sums as short as a strip keep the rounding error small.
       run(w, Vec<T>{}, [&]() NUMR_INLINE_LAMBDA {
-        Unroll<kTaps * kTaps>([&](auto i) NUMR_INLINE_LAMBDA {
+        Unroll<kTaps>([&](auto i) NUMR_INLINE_LAMBDA {
           T* const sum = sums + group * kPerGroup + i * kLanes<T>;
           Store(sum, Load(sum) + std::exchange(w[i], Vec<T>{}));
         });
@@ -175,11 +175,11 @@ class GradientKernel {
   View Finish(const Box&, T* sums) const {
     if (!AllFinite(sums, size_)) finite_ = false;
     AddUpLanes(sums, size_);
-    return View::Of(sums, {0, kPerGroup, 0, kTaps * kLanes<T>, kLanes<T>});
+    return View::Of(sums, {0, kPerGroup, 0, Strip::kColumns * kLanes<T>, kLanes<T>});
   }
 
  private:
-  static constexpr int kTaps = Strip::kWindow, kPerGroup = kTaps * kTaps * kLanes<T>;
+  static constexpr int kTaps = Strip::kRows * Strip::kColumns, kPerGroup = kTaps * kLanes<T>;
 
   const int64_t size_;
   Planes<T, Strip> planes_;
@@ -192,12 +192,23 @@ Boxes CutForStrips(const ConvProblem& problem, Workers workers) {
                       kBoxBytes, kLeastVectors * kLanes<T>, workers);
 }
 
-// Calls visit.operator()<taps, stride>().
-template <int kWidest, typename Visit>
-void VisitWindow(const SpatialAxis& axis, Visit visit) {
-  Unroll<kWidest - 1>([&](auto i) {
-    constexpr int kTaps = 3 + i / 2 * 2, kStride = 1 + i % 2;
-    if (axis.taps == kTaps && axis.stride == kStride) visit.template operator()<kTaps, kStride>();
+// Calls visit.operator()<Strip>() with the one for this geometry.
+template <typename T, bool kGradient, typename Visit>
+void VisitStrip(const ConvGeometry& g, Visit visit) {
+  Unroll<kWidestStrip + kWidestFlatStrip>([&](auto taps) {
+    constexpr int kTaps = taps;
+    if (g.columns.taps != kTaps) return;
+    if constexpr (IsStripWindow(1, kTaps, kGradient)) {
+      if (g.rows.taps == 1) return visit.template operator()<FlatStrip<T, kTaps, kGradient>>();
+    }
+    if constexpr (IsStripWindow(kTaps, kTaps, kGradient)) {
+      if constexpr (!kGradient) {
+        if (g.rows.input_dilation == 2)
+          return visit.template operator()<SpreadingStrip<T, kTaps>>();
+      }
+      g.rows.stride == 1 ? visit.template operator()<Strip<T, kTaps, 1, kGradient>>()
+                         : visit.template operator()<Strip<T, kTaps, 2, kGradient>>();
+    }
   });
 }
 
@@ -208,25 +219,20 @@ bool StripForward(const ConvProblem& problem, Workers workers) {
   const PackedWeights<T> weights(problem, Lanes::kPixels, workers);
   if (!weights.AreFinite()) return false;
   const Boxes boxes = CutForStrips<T>(problem, workers);
-  VisitWindow<kWidestStrip>(problem.geometry.rows, [&]<int kTaps, int kStride>() {
-    const auto run =
-        problem.geometry.rows.input_dilation == 1
-            ? ForEachBox<ForwardKernel<T, Strip<T, kTaps, kStride, false>>, ConvProblem, View>
-            : ForEachBox<ForwardKernel<T, SpreadingStrip<T, kTaps>>, ConvProblem, View>;
-    run(boxes, workers, problem, weights.view());
+  VisitStrip<T, false>(problem.geometry, [&]<typename Strip>() {
+    ForEachBox<ForwardKernel<T, Strip>>(boxes, workers, problem, weights.view());
   });
   return true;
 }
 
 template <typename T>
 bool StripWeightGradient(const ConvProblem& problem, Workers workers) {
-  const auto [blocks, boxes] = BlocksOfGroups(problem.geometry, CutForStrips<T>(problem, workers));
+  const auto cut = BlocksOfGroups(problem.geometry, CutForStrips<T>(problem, workers));
   std::atomic<bool> finite = true;
-  VisitWindow<kWidestGradientStrip>(
-      problem.geometry.rows, [&, &blocks = blocks, &boxes = boxes]<int kTaps, int kStride>() {
-        SumWeightGradient<T, GradientKernel<T, Strip<T, kTaps, kStride, true>>>(
-            problem, blocks, boxes, workers, &finite);
-      });
+  VisitStrip<T, true>(problem.geometry, [&]<typename Strip>() {
+    SumWeightGradient<T, GradientKernel<T, Strip>>(problem, cut.first, cut.second, workers,
+                                                   &finite);
+  });
   return finite;
 }
 

@@ -33,12 +33,9 @@ class BlockKernel {
         dy_(ReadingOutput(geometry_), problem.y, ChannelsOf({{}, block}, kFilter, {{}, box}).size,
             lanes == Lanes::kPixels, Aliasing::kNever) {
     // With pixels in the lanes, each sum is a whole vector.
-    const int inner = InnerAxis(lanes), outer = kFilter + kChannel - inner;
-    strides_[inner] = lanes == Lanes::kPixels ? kLanes<T> : 1;
-    strides_[outer] = RoundUp(block[inner] * strides_[inner], kLanes<T>);
-    strides_[kColumn] = block[outer] * strides_[outer];
-    strides_[kRow] = block[kColumn] * strides_[kColumn];
-    strides_[kGroup] = block[kRow] * strides_[kRow];
+    const int inner = InnerAxis(lanes), width = lanes == Lanes::kPixels ? kLanes<T> : 1;
+    strides_ = SumStrides(problem.w, block, inner, RoundUp(block[inner] * width, kLanes<T>));
+    strides_[inner] = width;
     size_ = block[kGroup] * strides_[kGroup];
   }
 

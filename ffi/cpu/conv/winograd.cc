@@ -14,6 +14,16 @@ constexpr int64_t kChannelBlock = 64;     // output channels whose products are 
 // A piece of the weights, and its products with up to so many tiles, share the L2 cache.
 constexpr int64_t kPieceChannels = 128, kPieceFilterBytes = 128, kMostWholeTiles = 256;
 
+// The weights of a vector of filters lie in short, scattered runs. Called for each channel, this
+// covers them in any of their layouts.
+template <typename T>
+NUMR_INLINE void PrefetchShare(const View& w, int64_t channel) {
+  const int64_t filter = w.strides[kFilter] > w.strides[kChannel] ? channel % kLanes<T> : 0;
+  const std::byte* const first = w.At({filter, 0, channel - filter}).data;
+  const int64_t step = std::max<int64_t>(w.strides[kColumn], kLanes<T>) * w.dtype.bytes;
+  for (int tap = 0; tap < 9; ++tap) __builtin_prefetch(first + tap * step, 0, 2);
+}
+
 // Transforms `count` channels, from `first` on, of a vector of filters. They fill a row of `to`.
 template <typename T>
 void TransformWeights(const ConvProblem& problem, int64_t group, int64_t vector, int64_t first,
@@ -30,7 +40,12 @@ void TransformWeights(const ConvProblem& problem, int64_t group, int64_t vector,
     const int64_t size = std::min(kChunk, count - done);
     Copy(problem.w.At({VectorStart<T>(vector, g.out_channels), group, first + done}),
          View::Of(taps, {1, 0, channel, 3 * tap, tap}), {kLanes<T>, 1, size, 3, 3});
+    const View next =
+        done + kChunk < count
+            ? problem.w.At({VectorStart<T>(vector, g.out_channels), group, first + done + kChunk})
+            : problem.w.At({(vector + 1) * kLanes<T>, group, first});
     for (int64_t i = 0; i < size; ++i) {
+      PrefetchShare<T>(next, i);
       const T* const centre = taps + i * channel + 4 * tap;
       TransformTile<typename WinogradTransforms<T>::Weight>(
           [=](int r, int c) { return Load(centre + (r - 1) * row_step + (c - 1) * column_step); },

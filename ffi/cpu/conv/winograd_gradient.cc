@@ -17,6 +17,8 @@ class GradientKernel {
   GradientKernel(const ConvProblem& problem, const Extents& block, const Extents& box,
                  std::atomic<bool>* finite)
       : block_(block),
+        strides_(
+            SumStrides(problem.w, block, kFilter, RoundUp(block[kFilter], kLanes<T>) + kLanes<T>)),
         finite_(*finite),
         x_(InTiles(problem.geometry), problem.x, ChannelsOf({{}, block}, kChannel, {{}, box}).size),
         dy_(ReadingOutput(problem.geometry, kWinogradTile), problem.y,
@@ -47,36 +49,40 @@ class GradientKernel {
     }
   }
 
-  // Tap (i, j) replaces point (i, j).
-  View Finish(const Box& block, T* data) const {
+  View Finish(const Box& block, T* data) {
     const Domain<T> sums = Sums(data);
+    // Tap (i, j) replaces point (i, j), unless the weights keep a window's taps together.
+    const int64_t point = sums.Point(1) - data;
+    const View taps = strides_[kColumn] < strides_[kChannel]
+                          ? View::Of(taps_.Reserve(strides_[kGroup]), strides_)
+                          : View::Of(data, {1, 0, sums.row(), kWinogradSpan * point, point});
     Vec<T> all{};
     for (int64_t channel = 0; channel < block.size[kChannel]; ++channel) {
       for (int64_t filter = 0; filter < block.size[kFilter]; filter += kLanes<T>) {
         const auto present = Iota<T>() < T(block.size[kFilter] - filter);
-        const auto store = sums.Storer(channel, filter);
+        T* const corner = taps.At({filter, 0, channel}).as<T>();
         TransformTile<typename WinogradTransforms<T>::WeightTransposed>(
             sums.Loader(channel, filter), [&](int i, int j, Vec<T> value) NUMR_INLINE_LAMBDA {
               all += present ? value * 0 : Vec<T>{};
-              store(i, j, value);
+              Store(corner + i * taps.strides[kRow] + j * taps.strides[kColumn], value);
             });
       }
     }
     NoteNonFinite(all, finite_);
-    const int64_t point = sums.Point(1) - data;
-    return View::Of(data, {1, 0, sums.row(), kWinogradSpan * point, point});
+    return taps;
   }
 
  private:
   Domain<T> Sums(T* data) const { return {block_[kChannel], block_[kFilter], data}; }
 
-  const Extents block_;
+  const Extents block_, strides_;
   std::atomic<bool>& finite_;
   TileReader<T, typename WinogradTransforms<T>::Input> x_;
   TileReader<T, typename WinogradTransforms<T>::OutputTransposed> dy_;
   const Domain<T> x_tiles_, dy_tiles_;
   const Offsets a_rows_, c_rows_, vectors_;
   std::vector<Step> steps_;
+  Scratch<T> taps_;
 };
 
 }  // namespace
