@@ -31,7 +31,7 @@ bool Slides(const ConvGeometry& geometry, Lanes lanes);
 
 // A strip's window must about fit the registers, and its gradient entirely. A longer flat one does
 // enough arithmetic to repay a padded copy.
-inline constexpr int kWidestStrip = kVectorBytes == 64 ? 7 : 3, kWidestFlatStrip = 5;
+inline constexpr int kWidestStrip = kVectorBytes == 64 ? 7 : 3, kWidestFlatStrip = 7;
 constexpr bool IsStripWindow(int64_t rows, int64_t columns, bool for_weight_gradient) {
   const int widest = std::min(kWidestStrip, for_weight_gradient ? 5 : 7);
   return columns > 1 && (rows == 1 ? columns <= kWidestFlatStrip
