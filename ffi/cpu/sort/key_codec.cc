@@ -123,8 +123,8 @@ void KeyCodec::EncodeAs(const Bits* elements, int64_t count, Packing packing, Wo
   const Bits zero_key = zero_key_, nan_key = nan_key_;
   const Int largest_number = dtype_.largest_number;
   const int dropped_bits = packing.dropped_bits, tag_bits = packing.tag_bits;
-  Unsigned<Word> tag = first_tag ^ kLeastWord<Word>;
-  const Unsigned<Word> step = kPacked ? tag_step : 0;
+  const Unsigned<Word> bias = first_tag ^ kLeastWord<Word>, step = tag_step;
+  Unsigned<Word> tag = bias;
 #pragma omp simd linear(tag : step)
   for (int64_t i = 0; i < count; ++i) {
     const Bits bits = elements[i];
@@ -136,7 +136,7 @@ void KeyCodec::EncodeAs(const Bits* elements, int64_t count, Packing packing, Wo
       key = magnitude == 0 ? zero_key : key;
       key = magnitude > largest_number ? nan_key : key;
     }
-    words[i] = tag + (kPacked ? Unsigned<Word>(Wide{key} >> dropped_bits) << tag_bits : key);
+    words[i] = kPacked ? tag + (Unsigned<Word>(Wide{key} >> dropped_bits) << tag_bits) : bias + key;
     tag += step;
   }
 }
