@@ -12,7 +12,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 set(HOST_FLAGS -Wall -Wextra -Wno-psabi -fopenmp-simd -ffp-contract=fast -fno-math-errno)
 if(NUMR_JAX_SANITIZE)
-  list(APPEND HOST_FLAGS -fsanitize=${NUMR_JAX_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  # Tracking the scopes of the unrolled kernels' variables takes ten times as long to compile.
+  list(APPEND HOST_FLAGS -fsanitize=${NUMR_JAX_SANITIZE} -fno-sanitize-recover=all
+                         -fno-sanitize-address-use-after-scope -O1 -g1)
   add_link_options(-fsanitize=${NUMR_JAX_SANITIZE})
 endif()
 

@@ -91,16 +91,21 @@ def _write_chart(results: Sequence[Measurement], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 1 + 0.24 * len(results)), layout="constrained")
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
-    names = [result.workload.name for result in results]
-    axes.plot([r.ratio_to_stock for r in results], names, "o", color="0.65", label="over stock JAX")
-    axes.plot([r.ratio for r in results], names, "D", markersize=5, label="over the best peer")
+    families = list(dict.fromkeys(map(_family, results)))
+    rows = [families.index(_family(result)) for result in results]
+    for ratios, shift, color, label in (
+        ([r.ratio_to_stock for r in results], -0.15, "0.55", "over stock JAX"),
+        ([r.ratio for r in results], 0.15, "C0", "over the best peer"),
+    ):
+        axes.plot(ratios, [row + shift for row in rows], "o", alpha=0.6, color=color, label=label)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel="speed-up (left of the line is a loss)", ylim=(len(names), -1))
+    axes.set(xscale="log", xlabel="speed-up on each workload (left of the line is a loss)")
+    axes.set_yticks(range(len(families)), families)
+    axes.invert_yaxis()
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.tick_params(axis="y", labelsize=8)
-    axes.grid(color="0.92")
+    axes.grid(axis="x", color="0.92")
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "numr_jax"}):
         figure.savefig(path, metadata={"Date": None})

@@ -5,8 +5,10 @@ from types import ModuleType
 
 from numr_jax._accelerate import accelerate, explain
 from numr_jax._bincount import bincount
-from numr_jax._conv import conv1d, conv2d, conv_general_dilated, depthwise_conv2d
-from numr_jax._nonzero import argwhere, count_nonzero, flatnonzero, nonzero, unravel_index
+from numr_jax._conv import conv1d, conv2d, depthwise_conv2d
+from numr_jax._conv_general import conv_general_dilated
+from numr_jax._count_nonzero import count_nonzero
+from numr_jax._nonzero import argwhere, flatnonzero, nonzero
 from numr_jax._searchsorted import searchsorted
 from numr_jax._solvers import (
     apply_lu_permutation,
@@ -24,6 +26,7 @@ from numr_jax._solvers import (
 )
 from numr_jax._sorting import argsort, sort, sort_with_indices, top_k
 from numr_jax._unique import count_unique, unique
+from numr_jax._unravel_index import unravel_index
 from numr_jax._where import where
 
 __all__ = [

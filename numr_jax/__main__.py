@@ -57,6 +57,8 @@ def main() -> None:
         normal((4, 96, 56, 56)),
         normal((96, 1, 3, 3)),
     )
+    matrices = normal((20_000, 8, 8)) + 9 * np.eye(8, dtype=np.float32)
+    _race("solve 20000x8x8", nx.solve, jnp.linalg.solve, matrices, normal((20_000, 8, 1)))
 
 
 if __name__ == "__main__":

@@ -64,6 +64,10 @@ def as_size(name: str, value: Any) -> Any:
     return size
 
 
+def broadcasts(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    return all(m == n or 1 in (m, n) for m, n in zip(a[::-1], b[::-1], strict=False))
+
+
 def default_int() -> np.dtype:
     """int64 under `jax_enable_x64`, and otherwise int32."""
     return jax.dtypes.canonicalize_dtype(np.int64)

@@ -16,7 +16,7 @@ from jax.core import ShapedArray
 
 from numr_jax._arguments import is_native_float
 from numr_jax._conv_geometry import Geometry
-from numr_jax._kernel import Core, Kernel, Results, map_items
+from numr_jax._kernel import Core, Kernel, Results, bilinear_terms, map_items, spread_to
 
 _HIGHEST = ("highest", "float32", "f32_f32_f32", "f64_f64_f64")  # JAX's names for full precision
 
@@ -98,15 +98,10 @@ def _differentiate(
     **params: Any,
 ) -> tuple[Results, Results]:
     (result,) = passes[name](*operands, **params)
-    pairs = [(tangents[0], operands[1]), (operands[0], tangents[1])]
-    terms = [passes[name](a, b, **params)[0] for a, b in pairs if a is not None and b is not None]
-    shape, sharding = result.shape, jax.typeof(result).sharding
-    spread = partial(
-        jnp.broadcast_to, shape=shape, out_sharding=sharding if any(sharding.spec) else None
-    )
+    terms = bilinear_terms(passes[name], operands, tangents, **params)
     # Spreading the bias before rounding makes its gradient a sum in the wider type.
     for bias in (tangent for tangent in tangents[2:] if tangent is not None):
-        terms.append(spread(_per_channel(bias, params["geometry"])).astype(result.dtype))
+        terms.append(spread_to(_per_channel(bias, params["geometry"]), result).astype(result.dtype))
     return [result], [sum(terms[1:], terms[0])]
 
 

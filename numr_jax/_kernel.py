@@ -32,6 +32,7 @@ from numr_jax._ffi_call import call_target, partition_count
 Results = Sequence[jax.Array | None]  # None in place of each that is not wanted, or is zero
 
 KERNELS: dict[Primitive, "Kernel"] = {}
+MOST_RESULTS = 60  # of one kernel, which has a bit of a 64-bit mask for each
 _PLATFORMS = ("cpu", "cuda")
 
 
@@ -193,7 +194,7 @@ class Kernel:
         return kept, [
             ad.Zero(jax.typeof(result).to_tangent_aval())
             if change is None
-            else _spread_to(change, result)
+            else spread_to(change, result)
             for result, change in zip(kept, _select(changes, wanted), strict=True)
         ]
 
@@ -295,7 +296,15 @@ def map_items(function: Callable[..., Any], batch_rank: int, *arrays: Any) -> An
     return jax.vmap(partial(map_items, function, batch_rank - 1), axes)(*items)
 
 
-def _spread_to(tangent: jax.Array, result: jax.Array) -> jax.Array:
+def bilinear_terms(
+    kernel: Kernel, operands: Sequence[Any], tangents: Results, **params: Any
+) -> list[jax.Array]:
+    """The product rule's terms, for a kernel that is linear in each of its first two operands."""
+    pairs = [(tangents[0], operands[1]), (operands[0], tangents[1])]
+    return [kernel(a, b, **params)[0] for a, b in pairs if a is not None and b is not None]
+
+
+def spread_to(tangent: jax.Array, result: jax.Array) -> jax.Array:
     """A tangent may lack batch axes that only operands without a tangent have."""
     if tangent.shape == result.shape:
         return tangent

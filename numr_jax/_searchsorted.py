@@ -9,7 +9,7 @@ import numpy as np
 from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
-from numr_jax._arguments import as_array, check_index_range, default_int
+from numr_jax._arguments import as_array, broadcasts, check_index_range, default_int
 from numr_jax._kernel import Core, Kernel, Results
 
 _METHODS = ("scan", "scan_unrolled", "sort", "compare_all")
@@ -41,7 +41,7 @@ def searchsorted(
         raise ValueError(f"side must be 'left' or 'right'; got {side!r}")
     if method not in _METHODS:
         raise ValueError(f"method must be one of {_METHODS}; got {method!r}")
-    if a.ndim == 0 or (a.ndim > 1 and not _batches_match(a.shape, v.shape)):
+    if a.ndim != 1 and not (a.ndim == v.ndim > 0 and broadcasts(a.shape[:-1], v.shape[:-1])):
         raise ValueError(
             "a must be 1-dimensional, or have shape (*batch, n) with v of shape (*batch, m);"
             f" got a of shape {a.shape} and v of shape {v.shape}"
@@ -62,11 +62,6 @@ def searchsorted(
         method=method,
         dtype=index_dtype,
     )[0]
-
-
-def _batches_match(a: tuple[int, ...], v: tuple[int, ...]) -> bool:
-    pairs = zip(a[:-1], v[:-1], strict=False)
-    return len(a) == len(v) and all(m == n or 1 in (m, n) for m, n in pairs)
 
 
 def _as_sorter(sorter: ArrayLike, shape: tuple[int, ...]) -> jax.Array:

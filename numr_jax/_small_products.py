@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from numr_jax._kernel import Core, Kernel, Results
+from numr_jax._kernel import Core, Kernel, Results, bilinear_terms
 
 _LARGEST_SIDE = 16  # beyond which a vector's worth of matrices leaves the L1 cache
 
@@ -42,8 +42,7 @@ def _stock(
 def _differentiate(
     operands: Sequence[jax.Array], tangents: Results, **params: Any
 ) -> tuple[Results, Results]:
-    pairs = [(tangents[0], operands[1]), (operands[0], tangents[1])]
-    terms = [multiply(a, b, **params)[0] for a, b in pairs if a is not None and b is not None]
+    terms = bilinear_terms(multiply, operands, tangents, **params)
     return multiply(*operands, **params), [sum(terms[1:], terms[0])]
 
 

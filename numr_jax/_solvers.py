@@ -11,7 +11,7 @@ from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
 from numr_jax import _solver_kernels as kernels
-from numr_jax._arguments import as_array
+from numr_jax._arguments import as_array, broadcasts
 from numr_jax._determinant_kernels import determinant, scaled_determinant, signed_diagonal
 from numr_jax._library import load_lapack
 from numr_jax._weak_types import weak_if_all
@@ -122,7 +122,7 @@ def lu_solve(
     if jnp.issubdtype(pivots.dtype, jnp.floating):  # JAX takes them here
         pivots = pivots.astype(np.int32)
     pivots = _as_pivots(pivots, "lu", _square("lu", lu))
-    if not _broadcasts(pivots.shape[:-1], b.shape[:-2]):
+    if not broadcasts(pivots.shape[:-1], b.shape[:-2]):
         raise ValueError(f"pivots of shape {pivots.shape} do not match b of shape {b.shape}")
     return restore(
         _solve_for(b, lu, lambda b: kernels.lu_solve(lu, b, pivots, transposed=transposed))
@@ -287,15 +287,11 @@ def _square(name: str, a: jax.Array) -> tuple[int, ...]:
     return a.shape
 
 
-def _broadcasts(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
-    return all(m == n or 1 in (m, n) for m, n in zip(a[::-1], b[::-1], strict=False))
-
-
 def _solve_for(b: jax.Array, a: jax.Array, solver: Callable[[jax.Array], Any]) -> jax.Array:
     """Checks the shapes of a system, and gives `solver` the right side as a matrix."""
     columns = b[:, None] if b.ndim == 1 else b
     fits = a.ndim >= 2 and b.ndim >= 1 and a.shape[-2] == a.shape[-1] == columns.shape[-2]
-    if not (fits and _broadcasts(a.shape[:-2], columns.shape[:-2])):
+    if not (fits and broadcasts(a.shape[:-2], columns.shape[:-2])):
         hint = "; a batch of vectors is b[..., None]" * (b.ndim == a.ndim - 1 > 1)
         raise ValueError(
             "the matrix must have shape (*batch, n, n) and b shape (n,) or (*batch, n, k), with"
@@ -312,7 +308,7 @@ def _as_pivots(
     if not jnp.issubdtype(pivots.dtype, jnp.integer):
         raise TypeError(f"pivots must be integers; got {pivots.dtype}")
     fits = pivots.ndim > 0 and (pivots.shape[-1] == rows or (fewer and pivots.shape[-1] < rows))
-    if not (fits and _broadcasts(pivots.shape[:-1], shape[:-2])):
+    if not (fits and broadcasts(pivots.shape[:-1], shape[:-2])):
         raise ValueError(f"pivots of shape {pivots.shape} do not match {name} of shape {shape}")
     if pivots.dtype.itemsize == 8:  # narrowing could bring one into range
         pivots = kernels.checked_pivots(pivots, rows)

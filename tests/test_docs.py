@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests.ops import marks_for
 
 ROOT = Path(__file__).parent.parent
 # A sample may be followed by what it prints.
-SAMPLE = re.compile(r"```python\n(.*?)```(?:\s+```text\n(.*?)```)?", re.DOTALL)
+SAMPLE = re.compile(r"```python\n(.*?)```(?:\s+```text\n(.*?) *```)?", re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -21,5 +22,5 @@ SAMPLE = re.compile(r"```python\n(.*?)```(?:\s+```text\n(.*?)```)?", re.DOTALL)
     ],
 )
 def test_a_sample_runs_and_prints_what_the_page_shows(code, output, capsys, on_cpu):
-    exec(compile(code, "sample.py", "exec"), {})
-    assert capsys.readouterr().out == output
+    exec(compile(dedent(code), "sample.py", "exec"), {})
+    assert capsys.readouterr().out == dedent(output)

@@ -8,14 +8,12 @@
 
 namespace numr {
 
-// A strip is kLanes<T> rows of 16 bytes each. Transposed, it is this many vectors, one per column.
-template <typename T>
-inline constexpr int kStripColumns = kPieceBytes / sizeof(T);
+// A strip is kLanes<T> rows of one piece each. Transposed, it is a vector per column.
 
 // Transposes the square that each 16-byte piece of the vectors forms, by repeated interleaving.
 template <typename T>
 NUMR_INLINE void TransposePieces(Vec<T>* v) {
-  constexpr int kN = kStripColumns<T>;
+  constexpr int kN = kPieceLanes<T>;
   constexpr auto kLow = [](int i) { return i / kN * kN + i % kN / 2 + i % 2 * kLanes<T>; };
   constexpr auto kHigh = [](int i) { return i / kN * kN + (i % kN + kN) / 2 + i % 2 * kLanes<T>; };
   Unroll<std::countr_zero(unsigned{kN})>([&](auto) NUMR_INLINE_LAMBDA {
@@ -31,7 +29,7 @@ NUMR_INLINE void TransposePieces(Vec<T>* v) {
 // columns[c][r] = rows[r * stride + c]
 template <typename T>
 NUMR_INLINE void LoadStrip(const T* rows, int64_t stride, Vec<T>* columns) {
-  constexpr int kN = kStripColumns<T>;
+  constexpr int kN = kPieceLanes<T>;
   Vec<T> v[kN];
   Unroll<kN>([&](auto r) NUMR_INLINE_LAMBDA { v[r] = LoadPieces(rows + r * stride, kN * stride); });
   TransposePieces<T>(v);
@@ -42,7 +40,7 @@ NUMR_INLINE void LoadStrip(const T* rows, int64_t stride, Vec<T>* columns) {
 // last.
 template <typename T>
 NUMR_INLINE void StoreStrip(const Vec<T>* columns, T* rows, int64_t stride) {
-  constexpr int kN = kStripColumns<T>;
+  constexpr int kN = kPieceLanes<T>;
   Vec<T> v[kN];
   Unroll<kN>([&](auto c) NUMR_INLINE_LAMBDA { v[c] = columns[c]; });
   TransposePieces<T>(v);
@@ -55,7 +53,7 @@ NUMR_INLINE void StoreStrip(const Vec<T>* columns, T* rows, int64_t stride) {
 template <typename T>
 NUMR_INLINE void Transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to,
                            int64_t to_stride) {
-  constexpr int kLong = kLanes<T>, kShort = kStripColumns<T>;
+  constexpr int kLong = kLanes<T>, kShort = kPieceLanes<T>;
   Vec<T> strip[kShort];
   if (rows >= kLong && columns >= kShort && (rows <= columns || columns < kLong)) {
     for (int64_t row = 0; row < rows; row += kLong) {

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from numr_jax._accelerate.replacement import Replacement, require_native, volume
-from numr_jax._conv import conv_general_dilated
+from numr_jax._conv_general import conv_general_dilated
 from numr_jax._conv_geometry import Axis
 from numr_jax._cuda import Declined
 

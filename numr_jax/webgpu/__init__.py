@@ -10,7 +10,9 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from numr_jax._conv import Padding, PerAxis, conv_on, general_conv_on
+from numr_jax._conv import conv_on
+from numr_jax._conv_arguments import Padding, PerAxis
+from numr_jax._conv_general import general_conv_on
 from numr_jax.webgpu._lowering import WEBGPU
 
 __all__ = ["conv1d", "conv2d", "conv_general_dilated", "depthwise_conv2d"]

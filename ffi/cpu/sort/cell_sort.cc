@@ -46,7 +46,7 @@ void ExclusiveSums(uint32_t* counts, int64_t cells) {
 template <typename Word>
 void Sweep(Word* words, int64_t count) {
   using V = Vec<Word>;
-  constexpr int kBlock = kSweepBlock<Word>, kHalf = kBlock / 2, kStrip = kStripColumns<Word>;
+  constexpr int kBlock = kSweepBlock<Word>, kHalf = kBlock / 2, kStrip = kPieceLanes<Word>;
   std::fill(words + count, words + RoundUp(count + kHalf, kSweepTile<Word>), kGreatestWord<Word>);
   V carried[kHalf];
   Unroll<kHalf>([&](auto i) { carried[i] = Splat(kLeastWord<Word>); });

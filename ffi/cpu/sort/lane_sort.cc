@@ -12,8 +12,8 @@ namespace {
 // Calls visit(first column) for strips that cover `length` columns. The last steps back to fit.
 template <typename Word, typename Visit>
 NUMR_INLINE void ForEachStrip(int64_t length, Visit&& visit) {
-  const int64_t last = std::max<int64_t>(length - kStripColumns<Word>, 0);
-  for (int64_t column = 0; column < last; column += kStripColumns<Word>) visit(column);
+  const int64_t last = std::max<int64_t>(length - kPieceLanes<Word>, 0);
+  for (int64_t column = 0; column < last; column += kPieceLanes<Word>) visit(column);
   visit(last);
 }
 
@@ -43,7 +43,7 @@ template <typename Word>
 void Scatter(const Vec<Word>* panel, AxisShape shape, int64_t row, Word* words) {
   const auto [outer, length, inner] = shape;
   Word* const first = words + shape.RowStart(row);
-  if (inner == 1 && length < kStripColumns<Word>) {
+  if (inner == 1 && length < kPieceLanes<Word>) {
     // The last row overruns into the next ones, which may not have been read yet.
     const Vec<Word> next = Load(first + kLanes<Word> * length);
     StoreStrip(panel, first, length);
@@ -69,13 +69,13 @@ void LaneSorter<Word>::Sort(const Word* in, AxisShape shape, bool add_tags, int6
   const int64_t size = std::bit_ceil(uint64_t(length));
   const int64_t prefix = std::bit_ceil(std::max<uint64_t>(keep, kNetworkBlock));
   auto* const panel = reinterpret_cast<Vec<Word>*>(
-      panel_.Reserve(std::max<int64_t>(size, kStripColumns<Word>) * kLanes<Word>));
+      panel_.Reserve(std::max<int64_t>(size, kPieceLanes<Word>) * kLanes<Word>));
   const Vec<Word> padding = Splat(kGreatestWord<Word>);
   std::fill(panel + length, panel + size, padding);  // networks leave it where it is
 
   for (int64_t row = 0; row < shape.rows(); row += kLanes<Word>) {
     Gather(in, shape, row, panel);
-    if (length < kStripColumns<Word>) std::fill(panel + length, panel + size, padding);
+    if (length < kPieceLanes<Word>) std::fill(panel + length, panel + size, padding);
     if (add_tags) {
       Vec<Word> tag{};
       for (int64_t i = 0; i < length; ++i, tag += 1) panel[i] |= tag;
