@@ -181,6 +181,15 @@ def test_the_highest_precision_turns_winograd_off(on_cpu):
         check(x_shape, w_shape, np.float32, True, **options, whole_numbers=True)
 
 
+def test_a_weight_gradient_over_many_small_planes():
+    check((400_000, 1, 1, 2), (1, 1, 1, 3), np.float32, False, padding=((0, 0), (1, 1)))
+
+
+def test_the_least_normal_weights_count(on_cpu):
+    x, w = np.full((40, 40, 65), 1e30, "f4"), np.full((3, 3, 65, 4), 2e-38, "f4")
+    np.testing.assert_allclose(nx.conv2d(x, w, channels_last=True), 9 * 65 * 2e-8, rtol=1e-5)
+
+
 def check_random_geometry(seed, dtype, channels_last):
     rng = np.random.default_rng(seed)
 

@@ -78,6 +78,13 @@ def test_memory_is_flat_over_many_calls():
         ("nx.count_unique(x)", (2**24,), "float32", "cluster", True),
         ("nx.bincount(x, length=2**23)", (2**23,), "int32", "normal", True),
         ("nx.searchsorted(x, x[:2**20])", (2**24,), "int8", "ascending", True),
+        (
+            "nx.conv1d(x, x[None, :, :3], dilation=2**23)",
+            (1, 2**24 + 2**20),
+            "float16",
+            "normal",
+            False,
+        ),
         ("nx.top_k(x, 10)", (2**25,), "float32", "ascending", False),
         ("nx.top_k(x, 10, axis=0)", (2**23, 4), "float32", "normal", False),
     ],

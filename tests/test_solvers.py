@@ -96,9 +96,15 @@ def test_cofactors_at_the_edge_of_the_range(batch):
     for a, expected in [
         (np.diag([1e30, 1e30, 0]), np.diag([0, 0, np.inf])),
         (np.diag([1e38, 1, 1]), np.diag([1, 1e38, 1e38])),
+        (np.diag([1e30] + [1] * 32), np.diag([1] + [1e30] * 32)),
         ([[1e19, 1, 0], [1, 1e19, 0], [0, 0, 1]], [[1e19, -1, 0], [-1, 1e19, 0], [0, 0, 1e38]]),
     ]:
         np.testing.assert_allclose(gradient(np.float32([a] * batch))[-1], expected, rtol=1e-5)
+
+
+def test_a_quotient_that_overflows_is_infinite():
+    assert nx.solve_triangular(np.float32([[0.5]]), np.float32([3e38])).tolist() == [np.inf]
+    assert nx.solve(np.float32([[1e-30]]), np.float32([-1e30])).tolist() == [-np.inf]
 
 
 def test_the_gradient_of_det_from_lu_does_not_overflow_on_the_way():

@@ -25,7 +25,7 @@ enum class Factor {
 //
 //   c[c_rows[r] + c_vectors[v]] = start + sum over steps s of A * b[b_vectors[v] + s.b]
 //
-// where A is the `factor` at a[a_rows[r] + s.a].
+// where A is the `factor` at a[a_rows[r] + s.a]. With pieces, c's vector has only a lane for each.
 // kSubtract takes the sum from c. Unless c is read, vectors of c may overlap where their values
 // agree.
 template <typename T>

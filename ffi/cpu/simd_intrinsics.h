@@ -15,15 +15,30 @@
 
 namespace numr {
 
+// Stops the compiler from loading a vector or a LaneMask again for each of its uses.
+template <typename V>
+NUMR_INLINE void KeepInRegister([[maybe_unused]] V& v) {
+#ifdef __x86_64__
+  if constexpr (std::is_integral_v<V>) {
+    asm("" : "+Yk"(v));
+  } else {
+    asm("" : "+v"(v));
+  }
+#endif
+}
+
 // Bit i is set where a[i] > b[i]. Lanes are signed integers.
 template <typename V>
 NUMR_INLINE uint64_t GreaterBits(V a, V b) {
   [[maybe_unused]] constexpr int kBytes = sizeof(LaneOf<V>);
 #if defined(__AVX512F__)
-  if constexpr (kBytes == 1) return _mm512_cmpgt_epi8_mask(__m512i(a), __m512i(b));
-  if constexpr (kBytes == 2) return _mm512_cmpgt_epi16_mask(__m512i(a), __m512i(b));
-  if constexpr (kBytes == 4) return _mm512_cmpgt_epi32_mask(__m512i(a), __m512i(b));
-  if constexpr (kBytes == 8) return _mm512_cmpgt_epi64_mask(__m512i(a), __m512i(b));
+  // GCC 12 may spill a narrow mask and reload it as 64 bits, if one pattern compares and widens.
+  const auto widen = [](auto mask)
+                         NUMR_INLINE_LAMBDA -> uint64_t { return KeepInRegister(mask), mask; };
+  if constexpr (kBytes == 1) return widen(_mm512_cmpgt_epi8_mask(__m512i(a), __m512i(b)));
+  if constexpr (kBytes == 2) return widen(_mm512_cmpgt_epi16_mask(__m512i(a), __m512i(b)));
+  if constexpr (kBytes == 4) return widen(_mm512_cmpgt_epi32_mask(__m512i(a), __m512i(b)));
+  if constexpr (kBytes == 8) return widen(_mm512_cmpgt_epi64_mask(__m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
   const __m256i mask = __m256i(a > b);
   if constexpr (kBytes == 1) return uint32_t(_mm256_movemask_epi8(mask));
@@ -169,18 +184,6 @@ NUMR_INLINE void StoreWhere(LaneMask<T> mask, T* to, Vec<T> v) {
     return Store(to, v);
   for (int i = 0; i < kLanes<T>; ++i) {
     if (mask[i]) to[i] = v[i];
-  }
-#endif
-}
-
-// Stops the compiler from loading a vector or a LaneMask again for each of its uses.
-template <typename V>
-NUMR_INLINE void KeepInRegister([[maybe_unused]] V& v) {
-#ifdef __x86_64__
-  if constexpr (std::is_integral_v<V>) {
-    asm("" : "+Yk"(v));
-  } else {
-    asm("" : "+v"(v));
   }
 #endif
 }

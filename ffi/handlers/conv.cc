@@ -36,19 +36,20 @@ void RequireCore(const Array& array, std::initializer_list<int64_t> core) {
 }
 
 View ImageView(const Array& array, const Extents& e, bool channels_last) {
-  const int64_t channels = e[kGroup] * e[kChannel], plane = e[kRow] * e[kColumn];
+  const int64_t channels = e[kGroup] * e[kChannel];
   channels_last ? RequireCore(array, {e[kRow], e[kColumn], channels})
                 : RequireCore(array, {channels, e[kRow], e[kColumn]});
+  const int64_t plane = e[kRow] * e[kColumn];
   return {array.data, array.dtype,
           channels_last ? Extents{channels * plane, e[kChannel], 1, e[kColumn] * channels, channels}
                         : Extents{channels * plane, e[kChannel] * plane, plane, e[kColumn], 1}};
 }
 
 View WeightView(const Array& array, const Extents& e, bool channels_last) {
-  const int64_t filters = e[kGroup] * e[kFilter], taps = e[kRow] * e[kColumn],
-                tap = e[kChannel] * filters;
+  const int64_t filters = e[kGroup] * e[kFilter];
   channels_last ? RequireCore(array, {e[kRow], e[kColumn], e[kChannel], filters})
                 : RequireCore(array, {filters, e[kChannel], e[kRow], e[kColumn]});
+  const int64_t taps = e[kRow] * e[kColumn], tap = e[kChannel] * filters;
   return {array.data, array.dtype,
           channels_last
               ? Extents{1, e[kFilter], filters, e[kColumn] * tap, tap}

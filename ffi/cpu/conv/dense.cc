@@ -125,6 +125,7 @@ template <typename T>
 void DenseForward(const ConvProblem& problem, Lanes lanes, Workers workers) {
   const bool by_pixels = lanes == Lanes::kPixels;
   const PackedWeights<T> weights(problem, lanes, workers);
+  if (!weights.exact()) return DenseForward<T>(problem, Lanes::kChannels, workers);
   const bool far = Volume(problem.geometry.weights()) * sizeof(T) > kCachedWeightBytes;
   const int64_t least_pixels = (by_pixels ? 8 * kLanes<T> : kLeastPixels) * (far ? 2 : 1);
   const Boxes boxes = CutOutput<T>(problem, lanes, Boxes(problem.geometry.output()), kBoxBytes,

@@ -1,6 +1,7 @@
 #include "cpu/conv/packed_weights.h"
 
 #include <cmath>
+#include <limits>
 
 #include "cpu/simd_intrinsics.h"
 
@@ -118,8 +119,11 @@ void PackedWeights<T>::PackPieces(const View& w, Workers workers) {
            View::Of(dense.data(), {filter, 0, 1, g_.columns.taps * channels, channels}),
            {std::min<int64_t>(filters, kPieces), 1, channels, g_.rows.taps, g_.columns.taps});
       for (size_t tap = 0; tap < dense.size(); tap += channels) {
-        for (int64_t c = channels - kPieceLanes<T>; c < (depth_ - 1) * kPieceLanes<T>; ++c)
-          dense[tap + c] /= 2;
+        for (int64_t c = channels - kPieceLanes<T>; c < (depth_ - 1) * kPieceLanes<T>; ++c) {
+          T& weight = dense[tap + c];
+          if (weight != 0 && std::abs(weight) < 2 * std::numeric_limits<T>::min()) exact_ = false;
+          weight /= 2;
+        }
       }
       for (int64_t tap = 0; tap < filter; tap += channels) {
         for (int64_t c = 0; c < depth_; ++c, to += kLanes<T>)

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "cpu/conv/plan.h"
 #include "cpu/memory.h"
 
@@ -16,6 +18,9 @@ class PackedWeights {
   const View& view() const { return view_; }
 
   bool AreFinite() const;
+
+  // False if pieces of channels have lost a weight to underflow.
+  bool exact() const { return exact_; }
 
   // Whether vectors are read from the weights as they lie.
   bool unpacked() const { return unpacked_; }
@@ -47,6 +52,7 @@ class PackedWeights {
   int64_t depth_;  // terms per tap
   bool channels_inner_;
   bool unpacked_ = false;
+  std::atomic<bool> exact_ = true;
   int64_t packed_ = 0;  // elements in the panels
   Scratch<T> storage_;
 };

@@ -100,12 +100,14 @@ bool SuitsStrips(const ConvProblem& problem, int lane_count, bool for_weight_gra
                          rows.input_dilation == columns.input_dilation &&
                          rows.stride * rows.input_dilation <= (flat || dilated ? 1 : 2);
   const bool rows_fit = !flat || (rows.padding <= 0 && rows.output - rows.padding <= rows.input);
+  // A copy would hold all that lies between a dilated window's taps.
+  const bool copied = problem.x.dtype.bytes < 4 || problem.x.strides[kColumn] != 1;
   // Narrow planes leave so many lanes idle that transposing them pays, but only just for 3x3.
   const int64_t width = columns.output / columns.input_dilation;
   const bool fills_lanes = width * (rows.taps == 3 ? 4 : 2) > lane_count || g.groups < lane_count;
   return SlidesByPixels(g) && IsPlanar(problem.x, g.input()) && IsPlanar(problem.y, g.output()) &&
          IsStripWindow(rows.taps, columns.taps, for_weight_gradient) && steps_fit && rows_fit &&
-         fills_lanes;
+         fills_lanes && !(copied && dilated);
 }
 
 bool ReadsWeightsInPlace(const ConvProblem& problem) {

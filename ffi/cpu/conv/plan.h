@@ -97,7 +97,7 @@ inline Box InputsOf(const ConvGeometry& geometry, Box box) {
   return box;
 }
 
-// Boxes that are read in place overlap for free, so they are cut as if they did not overlap.
+// For cutting boxes whose overlap costs little or nothing, as when they are read in place.
 inline ConvProblem WithoutOverlap(ConvProblem problem) {
   for (SpatialAxis* axis : {&problem.geometry.rows, &problem.geometry.columns})
     axis->taps = axis->stride, axis->dilation = 1;

@@ -11,9 +11,10 @@
 namespace numr {
 namespace {
 
-constexpr int64_t kBoxBytes = 96 << 10;  // a band of a plane, and the next, stay in the L2 cache
-constexpr int64_t kLeastVectors = 16;    // in a box
-constexpr int64_t kLeastLead = 4096;     // bytes: enough for a prefetch to arrive in time
+constexpr int64_t kBoxBytes = 96 << 10;    // a band of a plane, and the next, stay in the L2 cache
+constexpr int64_t kLeastVectors = 16;      // in a box
+constexpr int64_t kLeastLead = 4096;       // bytes: enough for a prefetch to arrive in time
+constexpr int64_t kMostImagesPerSum = 32;  // in one box, as its rounding error grows with them
 
 // One axis of a box, counted from its first window.
 struct Frame {
@@ -161,7 +162,7 @@ class GradientKernel {
   void Add(const Box& block, const Box& box, T* sums) {
     const auto add = [&](int64_t, int64_t group, auto run) NUMR_INLINE_LAMBDA {
       Vec<T> w[kTaps] = {};
-      // Sums as short as a strip keep the rounding error small.
+      // Each strip has a subtotal, as the rounding error grows with the length of a sum.
       run(w, Vec<T>{}, [&]() NUMR_INLINE_LAMBDA {
         Unroll<kTaps>([&](auto i) NUMR_INLINE_LAMBDA {
           T* const sum = sums + group * kPerGroup + i * kLanes<T>;
@@ -227,7 +228,8 @@ bool StripForward(const ConvProblem& problem, Workers workers) {
 
 template <typename T>
 bool StripWeightGradient(const ConvProblem& problem, Workers workers) {
-  const auto cut = BlocksOfGroups(problem.geometry, CutForStrips<T>(problem, workers));
+  auto cut = BlocksOfGroups(problem.geometry, CutForStrips<T>(problem, workers));
+  while (cut.second.largest()[kImage] > kMostImagesPerSum && cut.second.Split(kImage)) continue;
   std::atomic<bool> finite = true;
   VisitStrip<T, true>(problem.geometry, [&]<typename Strip>() {
     SumWeightGradient<T, GradientKernel<T, Strip>>(problem, cut.first, cut.second, workers,

@@ -133,7 +133,7 @@ class Team {
       Sync();
       product = halves[0] * halves[1];
     }
-    return product;
+    return product.Normalized();
   }
 
   T row[kSize];
@@ -145,7 +145,7 @@ class Team {
   // One correction makes the quotient as good as a division's, so whole numbers stay whole.
   NUMR_DEVICE static T Divide(T x, T divisor, T reciprocal) {
     const T estimate = x * reciprocal, error = fma(-estimate, divisor, x);
-    return error == error ? fma(error, reciprocal, estimate) : estimate;
+    return isfinite(error) ? fma(error, reciprocal, estimate) : estimate;
   }
 
   // Calls visit(pack) for the packs that hold columns [begin, end), and perhaps a few more.
