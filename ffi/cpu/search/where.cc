@@ -6,6 +6,7 @@
 // neither contiguous nor constant over them is expanded in the L1 cache by a list of permutations,
 // which is the same for every run.
 #include <algorithm>
+#include <numeric>
 
 #include "common/search_problems.h"
 #include "cpu/memory.h"
@@ -35,6 +36,9 @@ struct Runs {
     }
     line = unit * batch.axis(axis).size;
     chunk = std::min(line, plain ? kLongestRun : kExpandedRun) / unit;
+    // Runs of whole vectors stay aligned.
+    const int64_t aligned = shortest / std::gcd(unit, shortest);
+    if (chunk * unit < line && chunk > aligned) chunk -= chunk % aligned;
     per_line = CeilDiv(line, chunk * unit);
   }
 
