@@ -15,7 +15,7 @@ from numr_jax._small_products import multiply
 from tests.data import draw
 from tests.ops import NATIVE_OPS, gradient_of
 
-pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("on_cpu")]
+pytestmark = pytest.mark.usefixtures("on_cpu")
 
 every_target = pytest.mark.parametrize("target", sorted(_MODULE.targets()))
 

@@ -21,7 +21,7 @@ def status(field):
     [
         ("nx.argsort(x)", (2**25,)),
         ("nx.count_unique(x)", (2**26,)),
-        ("nx.conv2d(jnp.ones((8, 2048, 12, 12)), x)", (2048, 2048, 3, 3)),
+        ("nx.conv2d(jnp.ones((8, 2048, 24, 24)), x)", (2048, 2048, 3, 3)),
         ("nx.det(x)", (8192, 8192)),
     ],
 )
