@@ -11,6 +11,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 set(HOST_FLAGS -Wall -Wextra -Wno-psabi -fopenmp-simd -ffp-contract=fast -fno-math-errno)
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  list(APPEND HOST_FLAGS -Wno-pass-failed)  # the pragmas on loops are only hints
+endif()
 if(NUMR_JAX_SANITIZE)
   # Tracking the scopes of the unrolled kernels' variables takes ten times as long to compile.
   list(APPEND HOST_FLAGS -fsanitize=${NUMR_JAX_SANITIZE} -fno-sanitize-recover=all
