@@ -12,16 +12,22 @@ from jax.core import ShapedArray
 
 from numr_jax._kernel import Core, Kernel, Results, bilinear_terms
 
-_LARGEST_SIDE = 16  # beyond which a vector's worth of matrices leaves the L1 cache
+# The kernel needs either matrices that fit the L1 cache by the vector, or rows that fill vectors.
+_TINY_SIDE = 16
+_LARGEST_SIDE = 64  # beyond which XLA's library repays its set-up
 
 
 def matmul(a: jax.Array, b: jax.Array, transposed_a: bool = False) -> jax.Array:
     """For real or complex matrices of any size."""
-    small = all(isinstance(n, int) and n <= _LARGEST_SIDE for n in (*a.shape[-2:], b.shape[-1]))
+    small = _sides_within(0, _TINY_SIDE, a, b) or _sides_within(_TINY_SIDE, _LARGEST_SIDE, a, b)
     # XLA does well with a vector, and with a shared operand, which makes it one large product.
     if small and b.shape[-1] > 1 and a.shape[:-2] == b.shape[:-2]:
         return multiply(a, b, transposed_a=transposed_a, transposed_b=False)[0]
     return jnp.matmul(_orient(a, transposed_a), b, precision="highest")
+
+
+def _sides_within(least: int, most: int, *matrices: jax.Array) -> bool:
+    return all(isinstance(n, int) and least <= n <= most for x in matrices for n in x.shape[-2:])
 
 
 def _orient(matrix: jax.Array, transposed: bool) -> jax.Array:
@@ -36,7 +42,9 @@ def _stock(
     a: jax.Array, b: jax.Array, *, transposed_a: bool, transposed_b: bool, **_: Any
 ) -> Results:
     a, b = _orient(a, transposed_a), _orient(b, transposed_b)
-    return [(a[:, :, None] * b[None]).sum(1)]  # XLA fuses this, which beats cuBLAS at these sizes
+    if _sides_within(0, _TINY_SIDE, a, b):
+        return [(a[:, :, None] * b[None]).sum(1)]  # XLA fuses this, which beats cuBLAS
+    return [jnp.matmul(a, b, precision="highest")]
 
 
 def _differentiate(

@@ -166,13 +166,13 @@ def test_any_size_and_broadcast(seed):
 @given(st.integers(0, 2**32))
 def test_small_products(seed):
     rng = np.random.default_rng(seed)
-    rows, terms, columns, *batch = (int(most ** rng.random()) for most in (17, 17, 17, 4, 70))
+    rows, terms, columns, *batch = (int(most ** rng.random()) for most in (65, 65, 65, 4, 70))
     a_batch, b_batch = (np.where(rng.random(2) < 0.7, batch, 1) for _ in range(2))
     dtype, (flip_a, flip_b) = [np.float32, np.float64][seed % 2], (rng.random(2) < 0.5).tolist()
     a, b = normal(*a_batch, rows, terms, dtype=dtype), normal(*b_batch, terms, columns, dtype=dtype)
     operands = (jax.numpy.array(x.mT if flip else x) for x, flip in ((a, flip_a), (b, flip_b)))
     (product,) = multiply(*operands, transposed_a=flip_a, transposed_b=flip_b)
-    np.testing.assert_allclose(product, wide(a) @ wide(b), atol=50 * np.finfo(dtype).eps)
+    np.testing.assert_allclose(product, wide(a) @ wide(b), atol=200 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize(("n", "sides"), [(200, 1), (200, 3)])

@@ -119,9 +119,8 @@ class GradientKernel {
 
   View Finish(const Box& block, T* sums) const {
     if (!AllFinite(sums, size())) finite_ = false;
-    if (!by_groups_) AddUpLanes(sums, size());
-    return View::Of(sums, {0, by_groups_ ? 1 : taps_ * tap_stride_, 0,
-                           block.size[kColumn] * tap_stride_, tap_stride_});
+    if (!by_groups_) return FinishLaneSums(block, sums);
+    return View::Of(sums, {0, 1, 0, block.size[kColumn] * tap_stride_, tap_stride_});
   }
 
  private:

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "cpu/conv/conv.h"
 #include "cpu/conv/plan.h"
 #include "cpu/memory.h"
 
@@ -62,6 +63,14 @@ void SumWeightGradient(const ConvProblem& problem, const Boxes& blocks, const Bo
                    std::plus<>());
   }
   Copy(View::Of(partials, partial_strides), problem.w, whole);
+}
+
+// Finishes a depthwise block whose sums, [group][tap], are each spread over a vector's lanes.
+template <typename T>
+View FinishLaneSums(const Box& block, T* sums) {
+  const int64_t row = block.size[kColumn] * kLanes<T>, group = block.size[kRow] * row;
+  AddUpLanes(sums, block.size[kGroup] * group);
+  return View::Of(sums, {0, group, 0, row, kLanes<T>});
 }
 
 // A depthwise forward pass's cut, as blocks of groups with one filter each, and boxes of pixels.

@@ -23,14 +23,24 @@ bool IsPlanar(const View& view, const Extents& extents) {
 Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gradient) {
   // In cycles per element, and per multiply-add of vectors.
   constexpr double kCopy = 0.2, kTranspose = 0.55, kScalarCopy = 1.2, kMultiplyAdd = 0.5;
+  // Fitted to timings. Set-up is in terms for each tile, and in cycles for each plane.
+  constexpr double kTileSetUp = 4, kInterleavedSetUp = 6, kLaneSumSetUp = 8;
+  const double plane_set_up = for_weight_gradient ? 400 : 150;
+  // So are the slowdowns of tiles that wait for their loads. Pixel vectors are mostly unaligned,
+  // which matters where each load serves few multiply-adds.
+  constexpr double kGroupSlowdown = 1.15, kInterleavedSlowdown = 1.3;
+  const double input_slowdown = for_weight_gradient ? 1.03 : 1.08;
   const ConvGeometry& g = problem.geometry;
   const bool x_planar = IsPlanar(problem.x, g.input()), y_planar = IsPlanar(problem.y, g.output());
   const double inputs = Volume(g.input()), outputs = Volume(g.output());
   const double terms = g.in_channels * g.taps();
-  // `slowdown` is for tiles that wait for their loads; each tile's set-up costs a few terms more.
+  const double channel_slowdown = 1 + 0.3 / std::pow(CeilDiv(g.out_channels, lane_count), 2);
+  const double pixel_slowdown = for_weight_gradient && !SlidesByPixels(g) ? 1.7
+                                : g.out_channels < 4                      ? 1.2
+                                                                          : 1.1;
   const auto arithmetic = [&](int64_t across_lanes, double slowdown) {
-    return outputs / across_lanes * CeilDiv(across_lanes, lane_count) * (terms * slowdown + 4) *
-           kMultiplyAdd;
+    return outputs / across_lanes * CeilDiv(across_lanes, lane_count) *
+           (terms * slowdown + kTileSetUp) * kMultiplyAdd;
   };
   const auto moving = [&](bool planar, bool x_scattered, bool y_scattered) {
     return inputs * (x_scattered          ? kScalarCopy
@@ -42,32 +52,30 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
   };
   const bool spaced_columns = y_planar && problem.y.strides[kColumn] > 1;
 
-  const double by_channels =
-      arithmetic(g.out_channels, 1 + 0.3 / std::pow(CeilDiv(g.out_channels, lane_count), 2)) +
-      (g.out_channels < lane_count) * outputs * kCopy +
-      moving(false, false, spaced_columns || g.out_channels < 4) + Volume(g.weights()) * kTranspose;
+  const double by_channels = arithmetic(g.out_channels, channel_slowdown) +
+                             (g.out_channels < lane_count) * outputs * kCopy +
+                             moving(false, false, spaced_columns || g.out_channels < 4) +
+                             Volume(g.weights()) * kTranspose;
   const double by_groups =
-      arithmetic(g.groups, 1.15) + (g.out_channels - 1) * inputs * kCopy +
+      arithmetic(g.groups, kGroupSlowdown) + (g.out_channels - 1) * inputs * kCopy +
       moving(false, false, spaced_columns || (!y_planar && g.out_channels > 1));
-  // Pixel vectors are mostly unaligned, which matters where each load serves few multiply-adds.
-  const double by_pixels =
-      arithmetic(g.columns.output, for_weight_gradient && !SlidesByPixels(g) ? 1.7
-                                   : g.out_channels < 4                      ? 1.2
-                                                                             : 1.1) +
-      moving(true, g.columns.stride > (x_planar ? 2 : 1), spaced_columns) +
-      g.images * g.groups * (for_weight_gradient ? 400 : 150) +
-      (ReadsWeightsInPlace(problem) ? 0 : Volume(g.weights()) * kTranspose);
+  const double by_pixels = arithmetic(g.columns.output, pixel_slowdown) +
+                           moving(true, g.columns.stride > (x_planar ? 2 : 1), spaced_columns) +
+                           g.images * g.groups * plane_set_up +
+                           (ReadsWeightsInPlace(problem) ? 0 : Volume(g.weights()) * kTranspose);
   // The forward pass has a piece of input channels for each of a few filters, and adds up its
   // lanes.
   const int piece = lane_count / kPieces;
   const double vectors =
-      for_weight_gradient ? g.out_channels * CeilDiv(g.in_channels, lane_count) * (g.taps() * 1.03)
-                          : CeilDiv(g.out_channels, kPieces) *
-                                (g.taps() * CeilDiv(g.in_channels, piece) * 1.08 + 8);
+      for_weight_gradient
+          ? g.out_channels * CeilDiv(g.in_channels, lane_count) * g.taps() * input_slowdown
+          : CeilDiv(g.out_channels, kPieces) *
+                (g.taps() * CeilDiv(g.in_channels, piece) * input_slowdown + kLaneSumSetUp);
   const double by_inputs = outputs / g.out_channels * vectors * kMultiplyAdd +
                            moving(false, false, spaced_columns) + Volume(g.weights()) * kScalarCopy;
   const double by_interleaved =
-      outputs / lane_count * (terms * 1.3 + 6) * kMultiplyAdd + inputs * kCopy;
+      outputs / lane_count * (terms * kInterleavedSlowdown + kInterleavedSetUp) * kMultiplyAdd +
+      inputs * kCopy;
   const auto is_dense = [&](const View& view) {
     return view.strides[kGroup] == 1 && view.strides[kColumn] == g.groups;
   };
@@ -101,7 +109,7 @@ bool SuitsStrips(const ConvProblem& problem, int lane_count, bool for_weight_gra
                          rows.stride * rows.input_dilation <= (flat || dilated ? 1 : 2);
   const bool rows_fit = !flat || (rows.padding <= 0 && rows.output - rows.padding <= rows.input);
   // A copy would hold all that lies between a dilated window's taps.
-  const bool copied = problem.x.dtype.bytes < 4 || problem.x.strides[kColumn] != 1;
+  const bool copied = !HoldsRowsOfReals(problem.x);
   // Narrow planes leave so many lanes idle that transposing them pays, but only just for 3x3.
   const int64_t width = columns.output / columns.input_dilation;
   const bool fills_lanes = width * (rows.taps == 3 ? 4 : 2) > lane_count || g.groups < lane_count;

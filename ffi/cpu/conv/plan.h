@@ -32,10 +32,16 @@ bool Slides(const ConvGeometry& geometry, Lanes lanes);
 // A strip's window must about fit the registers, and its gradient entirely. A longer flat one does
 // enough arithmetic to repay a padded copy.
 inline constexpr int kWidestStrip = kVectorBytes == 64 ? 7 : 3, kWidestFlatStrip = 7;
+inline constexpr int kWidestGradientStrip = std::min(kWidestStrip, 5);
 constexpr bool IsStripWindow(int64_t rows, int64_t columns, bool for_weight_gradient) {
-  const int widest = std::min(kWidestStrip, for_weight_gradient ? 5 : 7);
+  const int widest = for_weight_gradient ? kWidestGradientStrip : kWidestStrip;
   return columns > 1 && (rows == 1 ? columns <= kWidestFlatStrip
                                    : rows == columns && rows % 2 == 1 && rows <= widest);
+}
+
+// Whether strips can use an array where it lies.
+inline bool HoldsRowsOfReals(const View& view) {
+  return view.dtype.bytes >= 4 && view.strides[kColumn] == 1;
 }
 
 bool SuitsStrips(const ConvProblem& problem, int lane_count, bool for_weight_gradient);

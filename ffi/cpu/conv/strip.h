@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cpu/conv/plan.h"
+#include "cpu/prefetch.h"
 #include "cpu/simd_intrinsics.h"
 
 namespace numr {
@@ -34,8 +35,8 @@ struct Ahead {
 
   template <int kVectors>
   NUMR_INLINE static void Step(uintptr_t& at) {
-    for (int i = 0; i < kVectors; ++i, at += kVectorBytes)
-      __builtin_prefetch(reinterpret_cast<void*>(at));
+    Prefetch<kVectors * kVectorBytes>(at);
+    at += kVectors * kVectorBytes;
   }
 };
 

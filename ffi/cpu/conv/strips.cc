@@ -13,7 +13,6 @@ namespace {
 
 constexpr int64_t kBoxBytes = 96 << 10;    // a band of a plane, and the next, stay in the L2 cache
 constexpr int64_t kLeastVectors = 16;      // in a box
-constexpr int64_t kLeastLead = 4096;       // bytes: enough for a prefetch to arrive in time
 constexpr int64_t kMostImagesPerSum = 32;  // in one box, as its rounding error grows with them
 
 // One axis of a box, counted from its first window.
@@ -93,9 +92,9 @@ class Planes {
   }
 
  private:
-  // The view itself if it holds rows of T, and otherwise dense room for a copy.
+  // The view itself, or else dense room for a copy.
   static View Staged(const View& view, const Extents& size, Scratch<T>& storage) {
-    if (view.dtype == kFloatDType<T> && view.strides[kColumn] == 1) return view;
+    if (HoldsRowsOfReals(view)) return view;
     Extents strides;
     std::exclusive_scan(size.rbegin(), size.rend(), strides.rbegin(), int64_t{1},
                         std::multiplies());
@@ -103,7 +102,7 @@ class Planes {
   }
 
   static int64_t Lead(const View& view, const Extents& size) {
-    return std::max<int64_t>((size[kRow] - 1) * view.strides[kRow] * sizeof(T), kLeastLead);
+    return std::max<int64_t>((size[kRow] - 1) * view.strides[kRow] * sizeof(T), kPrefetchLead);
   }
 
   const ConvProblem& problem_;
@@ -173,10 +172,9 @@ class GradientKernel {
     planes_.template ForEach<false>(ChannelsOf(block, kFilter, box), add);
   }
 
-  View Finish(const Box&, T* sums) const {
+  View Finish(const Box& block, T* sums) const {
     if (!AllFinite(sums, size_)) finite_ = false;
-    AddUpLanes(sums, size_);
-    return View::Of(sums, {0, kPerGroup, 0, Strip::kColumns * kLanes<T>, kLanes<T>});
+    return FinishLaneSums(block, sums);
   }
 
  private:
@@ -196,7 +194,7 @@ Boxes CutForStrips(const ConvProblem& problem, Workers workers) {
 // Calls visit.operator()<Strip>() with the one for this geometry.
 template <typename T, bool kGradient, typename Visit>
 void VisitStrip(const ConvGeometry& g, Visit visit) {
-  Unroll<kWidestStrip + kWidestFlatStrip>([&](auto taps) {
+  Unroll<std::max(kWidestStrip, kWidestFlatStrip) + 1>([&](auto taps) {
     constexpr int kTaps = taps;
     if (g.columns.taps != kTaps) return;
     if constexpr (IsStripWindow(1, kTaps, kGradient)) {

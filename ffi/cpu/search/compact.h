@@ -11,6 +11,7 @@
 
 #include "common/shapes.h"
 #include "cpu/parallel.h"
+#include "cpu/prefetch.h"
 #include "cpu/simd_intrinsics.h"
 
 namespace numr {
@@ -25,6 +26,7 @@ template <int kLookBack = 0, typename T, typename BitsOf>
 auto TestElements(const T* elements, BitsOf bits_of) {
   return [=](int64_t first, int64_t count) NUMR_INLINE_LAMBDA {
     const T* at = elements + first;
+    PrefetchAhead<kMaskBits>(at);
     T padded[kLookBack + kMaskBits];
     if (count < kMaskBits) [[unlikely]] {
       std::fill_n(padded, kLookBack + kMaskBits, T{});

@@ -11,6 +11,7 @@
 #include "common/search_problems.h"
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
+#include "cpu/prefetch.h"
 #include "cpu/simd_intrinsics.h"
 
 namespace numr {
@@ -191,6 +192,7 @@ NUMR_INLINE void Select(Stream<Condition> condition, Condition nonzero_bits, Str
   using Wider = std::conditional_t<(sizeof(Condition) > sizeof(T)), Condition, T>;
   constexpr int kCount = kLanes<Wider>;
   const auto select = [&](int64_t at, int i) NUMR_INLINE_LAMBDA {
+    PrefetchAhead<kCount>(x.At(at) + i), PrefetchAhead<kCount>(y.At(at) + i);
     const auto is_false =
         (Widen<Wider>(Load<Condition, kCount>(condition.At(at) + i)) & nonzero_bits) == 0;
     Store(out + at + i, __builtin_convertvector(is_false, Vec<Signed<T>, kCount>) < 0

@@ -14,6 +14,7 @@
 #include "cpu/gather.h"
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
+#include "cpu/prefetch.h"
 #include "cpu/sort/select.h"
 #include "cpu/transpose.h"
 
@@ -120,9 +121,11 @@ class Reducer {
 
   // Lane-wise maxima of a block, with narrow lanes folded into the Key lanes that hold them.
   NUMR_INLINE static Vec<Key> LaneMaxima(const Int* block, int64_t size, KeyOrder<Int> order) {
+    PrefetchAhead<kLanes<Int>>(block);
     Vec<Int> best = order.Distinct(Load(block));
 #pragma GCC unroll 2
     for (int64_t i = kLanes<Int>; i < size; i += kLanes<Int>) {
+      PrefetchAhead<kLanes<Int>>(block + i);
       best = Max(best, order.Distinct(Load(block + i)));
     }
     constexpr int kSpare = kBitsOf<Key> - kBitsOf<Int>;
