@@ -198,7 +198,9 @@ class FlatStrip {
       : first_(number * kOutputs),
         vectors_(std::min<int64_t>(CeilDiv(outputs.end - first_, kLanes<T>), kVectors)),
         whole_(inputs.begin <= first_ && first_ + kOutputs <= outputs.end &&
-               first_ + kOutputs + (kTaps - 1) * dilation <= inputs.end) {
+               first_ + kOutputs + (kTaps - 1) * dilation <= inputs.end),
+        shifts_(kShiftsPay && whole_ && dilation == 1 &&
+                first_ + kOutputs + kLanes<T> <= inputs.end) {
     for (int v = 0; !whole_ && v < vectors_; ++v) {
       const int64_t at = first_ + v * kLanes<T>;
       for (int k = 0; k < kTaps; ++k) masks_[v][k] = inputs.LanesFrom<T>(at + k * dilation);
@@ -210,14 +212,19 @@ class FlatStrip {
   NUMR_INLINE void Run(const Walk& walk, const T* x, Vec<T> (&w)[kTaps], Vec<T> bias, T* y,
                        Ahead& ahead) const {
     x += first_, y += first_;
-    const auto run = [&]<bool kWhole>(int v) NUMR_INLINE_LAMBDA {
+    const auto run = [&]<bool kWhole, bool kShifts>(int v) NUMR_INLINE_LAMBDA {
       const auto load = [&](int mask, const T* at) NUMR_INLINE_LAMBDA {
         return kWhole ? Load(at + v * kLanes<T>) : LoadWhere(masks_[v][mask], at + v * kLanes<T>);
       };
       Ahead::Step<1>(ahead.x), Ahead::Step<1>(ahead.y);
       Vec<T> output = kGradient ? load(kTaps, y) : bias;
       Unroll<kTaps>([&](auto k) NUMR_INLINE_LAMBDA {
-        const Vec<T> input = load(k, x + k * walk.x_column);
+        Vec<T> input;
+        if constexpr (kShifts) {
+          input = ShiftIn<kLanes<T> - k>(load(0, x), load(0, x + kLanes<T>));
+        } else {
+          input = load(k, x + k * walk.x_column);
+        }
         kGradient ? w[k] += input* output : output += input * w[k];
       });
       if (kGradient) return;
@@ -225,15 +232,21 @@ class FlatStrip {
              : StoreWhere(masks_[v][kTaps], y + v * kLanes<T>, output);
     };
     for (int64_t row = 0; row < walk.y_rows.end; ++row, x += walk.x_row, y += walk.y_row) {
-      for (int v = 0; whole_ && v < kVectors; ++v) run.template operator()<true>(v);
-      for (int v = 0; !whole_ && v < vectors_; ++v) run.template operator()<false>(v);
+      for (int v = 0; shifts_ && v < kVectors; ++v) run.template operator()<true, kShiftsPay>(v);
+      for (int v = 0; whole_ && !shifts_ && v < kVectors; ++v)
+        run.template operator()<true, false>(v);
+      for (int v = 0; !whole_ && v < vectors_; ++v) run.template operator()<false, false>(v);
     }
   }
 
  private:
+  // A load of 64 bytes spans two cache lines. With many taps those loads would bound the loop.
+  static constexpr bool kShiftsPay = kVectorBytes == 64 && kTaps > 4;
+
   int64_t first_;
   int vectors_;
-  bool whole_;  // whether it needs no masks
+  bool whole_;   // whether it needs no masks
+  bool shifts_;  // whether each tap is cut from the same two vectors
   LaneMask<T> masks_[kVectors][kTaps + 1];
 };
 
