@@ -16,7 +16,7 @@ from numr_jax._determinant_kernels import determinant, scaled_determinant, signe
 from numr_jax._library import load_lapack
 from numr_jax._weak_types import weak_if_all
 
-_LARGEST_WITHOUT_LAPACK = 2048  # kLargestWithoutLapack in ffi/cpu/solve/by_matrix.cc
+_LARGEST_WITHOUT_LAPACK = 8192  # kLargestWithoutLapack in ffi/cpu/solve/by_matrix.cc
 _TRANSPOSES = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
 
 

@@ -14,9 +14,9 @@ namespace {
 
 // Up to this size, setting up matrix products costs more than they save.
 constexpr int64_t kLargestUnblocked = 64;
-// Beyond this size LAPACK is about level, and it is tuned for more kinds of machine. Python loads
-// it at the same size, _LARGEST_WITHOUT_LAPACK.
-constexpr int64_t kLargestWithoutLapack = 2048;
+// Beyond this size LAPACK nears our speed on many cores, and it is tuned for more kinds of machine.
+// Python loads it at the same size, _LARGEST_WITHOUT_LAPACK.
+constexpr int64_t kLargestWithoutLapack = 8192;
 // A block of right sides stays in the cache at this width, and repays reading the matrix again.
 constexpr int64_t kBlockBytes = 768;
 constexpr int64_t kLapackBlockColumns = 1024;  // to keep BLAS's threads busy
