@@ -151,6 +151,8 @@ def _stock(
     alike = operands[0].dtype == operands[1].dtype == dtype and dtype.itemsize > 1
     work = dtype if alike else _arithmetic_dtype(dtype)
     arrays = {key: x.astype(work) for key, x in zip(_OPERANDS[name], operands, strict=False)}
+    if any(x.dtype.itemsize == 1 for x in operands[:2]):
+        arrays = lax.optimization_barrier(arrays)  # or XLA asks cuDNN for float8, and fails
     for key in arrays.keys() - {"w"}:
         arrays[key] = lax.collapse(arrays[key], 0, contracted) if contracted else arrays[key][None]
     conv: Any = partial(lax.conv_general_dilated, precision=precision, **geometry.stock_arguments())

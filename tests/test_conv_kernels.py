@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import numr_jax as nx
 from tests.data import FLOATS, as_numbers, assert_identical
-from tests.ops import both_back_ends
+from tests.ops import ON_GPU, both_back_ends
 
 pytestmark = pytest.mark.kernels
 
@@ -241,6 +241,8 @@ def test_any_depthwise_layer(seed, dtype, channels_last):
 )
 @both_back_ends
 def test_a_nan_or_infinity_reaches_only_its_windows(name, poison, channels_last, back_end):
+    if ON_GPU and back_end == "native" and name in DENSE:
+        pytest.skip("it is left to cuDNN, which may spread them further")
     x_shape, w_shape, options = (DENSE | FEW_CHANNELS)[name]
     rng = np.random.default_rng(0)
     x, w = (rng.standard_normal(shape, np.float32) for shape in (x_shape, w_shape))

@@ -1,5 +1,7 @@
 """What the CUDA module decides while JAX lowers a call. None of it needs a GPU."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -55,6 +57,25 @@ def test_what_is_left_to_stock_jax(function, inputs, as_if_on_a_gpu):
     assert (
         "@numr_" not in export.export(jax.jit(function), platforms=["cuda"])(*inputs).mlir_module()
     )
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "native"),
+    [
+        ((64, 3, 224, 224), (64, 3, 7, 7), True),
+        ((64, 512, 14, 14), (512, 16, 3, 3), False),  # whole tiles of the tensor cores
+        ((64, 120, 99, 99), (3, 120, 3, 3), True),
+        ((1, 120, 9, 9), (3, 120, 3, 3), False),  # too few threads for so many terms
+    ],
+)
+def test_the_boundary_with_cudnn(x, w, native, as_if_on_a_gpu):
+    text = lowered(partial(nx.conv2d, groups=x[1] // w[1]), floats(*x), floats(*w))
+    assert ("@numr_conv(" in text) == native
+
+
+def test_a_signal_that_cudnn_gets_wrong_is_refused(as_if_on_a_gpu):
+    with pytest.raises(ValueError, match=r"axes of under 2\*\*31"):
+        lowered(nx.conv1d, floats(1, 2**31), floats(1, 1, 2))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])

@@ -3,6 +3,8 @@
 Together these launch every kernel, so this is the file to run under compute-sanitizer.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -89,8 +91,8 @@ def test_searchsorted_in_a_tree(length, dtype):
 
 
 @every_width
-@pytest.mark.parametrize(("rows", "length"), [(6001, 64), (600, 300), (50, 5000)])
-def test_searchsorted_in_a_tree_per_row(rows, length, dtype):
+@pytest.mark.parametrize(("rows", "length"), [(30_001, 5), (2001, 64), (600, 300), (50, 5000)])
+def test_searchsorted_in_a_table_per_row(rows, length, dtype):
     searching.check_searchsorted_by_row(rows, length, 2**18 // rows + 1, dtype)
 
 
@@ -98,6 +100,28 @@ def test_searchsorted_in_a_tree_per_row(rows, length, dtype):
 @pytest.mark.parametrize(("length", "size"), [(1000, 2000), (9000, 5), (270_000, 300)])
 def test_unique(length, size, dtype):
     searching.check_unique(draw((length,), dtype, "specials", 1), size, equal_nan=size == 300)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize(
+    ("count", "extras", "size"),
+    [
+        (3, [], 5),
+        (4095, [0], 4096),  # as many as the hash table takes
+        (4096, [0], 100),
+        (30_000, [], None),
+        (700, [0, -np.inf, np.nan], None),
+        (9, [0.0, -0.0, np.nan], 20),  # patterns that tie
+    ],
+    ids=str,
+)
+def test_unique_of_few_values(count, extras, size, dtype):
+    with np.errstate(invalid="ignore"):
+        values = np.append(7 * np.arange(count) - 99, extras).astype(dtype)
+    x = np.random.default_rng(0).choice(values, 2**21 + 77)
+    searching.check_unique(x, size, equal_nan=True)
+    if size is None:  # no block then sees many, and NaNs differ
+        searching.check_unique(np.sort(x), size, equal_nan=False)
 
 
 @every_width
@@ -161,6 +185,8 @@ def test_where(condition_dtype, dtype):
         ((2, 4, 1, 700), (20, 1, 1, 40), {"dilation": (1, 3)}),  # several filters, in one row
         ((2, 3, 3, 44), (3, 1, 2, 13), {"padding": ((1, 0), (7, 5))}),  # packed rows
         ((2, 4, 3, 28), (10, 2, 1, 4), {"padding": ((0, 0), (3, 0))}),
+        ((3, 6, 21, 19), (14, 3, 3, 5), {"stride": (2, 1), **convolving.SAME}),  # a filter bank
+        ((2, 8, 9, 11), (16, 4, 6, 2), {"spread": (2, 2), "padding": ((4, 1), (1, 3))}),
         *(  # marching
             ((2, c, 37, width), (c, 1, k, k), convolving.SAME)
             for c, k, width in [(6, 3, 24), (3, 3, 27), (3, 5, 30), (3, 7, 29)]
@@ -170,6 +196,15 @@ def test_where(condition_dtype, dtype):
 )
 def test_convolution(x_shape, w_shape, options, dtype, channels_last):
     convolving.check(x_shape, w_shape, jnp.dtype(dtype), channels_last, **options)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+@pytest.mark.parametrize("shape", [(2, 9, 12), (2, 1, 96)], ids=str)
+def test_convolution_with_weights_for_each_image(shape, dtype):
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-3, 4, (3, *s)).astype(dtype) for s in (shape, (5, 2, 1, 3)))
+    convolve = partial(nx.conv2d, padding="same")
+    assert_identical(jax.vmap(convolve)(x, w), np.stack(list(map(convolve, x, w))))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

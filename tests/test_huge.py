@@ -99,7 +99,14 @@ def test_nonzero_and_where():
 
 
 @pytest.mark.huge
-def test_conv():
+def test_conv_of_many_signals():
+    x = array_of(lambda i: i % 101, jnp.bfloat16)[: LENGTH // 1010 * 1010].reshape(-1, 1, 1010)
+    y = nx.conv1d(x, jnp.array([[[1, 1]]], x.dtype), padding="causal")
+    assert follows(y, lambda i: i % 101 + (i - 1) % 101 * (i % 1010 > 0))
+
+
+@pytest.mark.huge
+def test_conv_of_one_signal(on_cpu):
     x = array_of(lambda i: i % 101, jnp.bfloat16)[None]
     y = nx.conv1d(x, jnp.array([[[1, 1]]], x.dtype))
     assert y.shape == (1, LENGTH - 1)

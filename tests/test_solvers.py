@@ -80,7 +80,7 @@ def test_the_third_derivative_of_det():
         np.testing.assert_allclose(actual, expected, atol=1e-4 * max(abs(expected).max(), 1))
 
 
-def test_derivatives_take_memory_in_proportion_to_the_matrix():
+def test_derivatives_take_memory_in_proportion_to_the_matrix(on_cpu):
     def product(a):
         return jax.jvp(jax.grad(nx.det), [a], [a])[1]
 

@@ -9,8 +9,10 @@ import pytest
 
 import numr_jax as nx
 from tests.data import assert_identical, draw
+from tests.ops import ON_GPU
 from tests.processes import linux_only, run_script
 
+CHANNELS = 4 if ON_GPU else 16  # more would go to cuDNN, whose gradients vary from run to run
 # Each is large enough to be shared among threads.
 CALLS = {
     "sort": nx.sort_with_indices,
@@ -21,7 +23,7 @@ CALLS = {
     "bincount": lambda x: nx.bincount((9 * x).astype(int), x, length=30),
     "where": lambda x: nx.where(x > 0, x, 0),
     "conv": lambda x: jax.grad(lambda *xs: (nx.conv2d(*xs) ** 2).sum(), (0, 1))(
-        x.reshape(4, 16, 64, 64), x[:2304].reshape(16, 16, 3, 3)
+        x.reshape(-1, CHANNELS, 64, 64), x[: 9 * CHANNELS**2].reshape(CHANNELS, CHANNELS, 3, 3)
     ),
     "depthwise": lambda x: nx.depthwise_conv2d(x.reshape(64, 64, 64), x[:576].reshape(64, 1, 3, 3)),
     "batched solver": lambda x: nx.inv(x.reshape(-1, 8, 8)),

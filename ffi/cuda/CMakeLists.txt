@@ -42,12 +42,14 @@ add_python_module(cuda
   dispatch.cc
   module.cc
   workers.cu
+  conv/filter_bank.cu
   conv/forward.cu
   conv/march.cu
   conv/sweep.cu
   conv/weight_gradient.cu
   search/bincount.cu
   search/count_nonzero.cu
+  search/few_values.cu
   search/nonzero.cu
   search/searchsorted.cu
   search/unique.cu

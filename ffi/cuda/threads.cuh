@@ -52,6 +52,13 @@ NUMR_DEVICE T AtomicAdd(T* total, std::type_identity_t<T> term) {
   return atomicAdd(reinterpret_cast<Atomic<T>*>(total), Atomic<T>(term));
 }
 
+// Whether a launch has anything to do, where only an earlier one can tell. By default it has.
+struct Condition {
+  NUMR_DEVICE bool holds() const { return !flag || *flag; }
+
+  const uint32_t* flag = nullptr;
+};
+
 template <typename Body>
 __global__ void ForEachKernel(int64_t count, const __grid_constant__ Body body) {
   constexpr int kEach = Body::kEach;

@@ -21,17 +21,7 @@ __global__ void __launch_bounds__(kBlock, T::kLeastResident)
   const auto* const x = arrays.x + items.of[0] * s.x.image + group * s.x.group;
   const auto* const w =
       arrays.w + items.of[1] * s.w.image + (group * s.w.group + filter * s.w.filter);
-  const int filters = min(s.filters - filter, T::kFilters);
-
-  Real sums[T::kWidth][kStrip];
-#pragma unroll
-  for (int v = 0; v < T::kWidth; ++v) {
-    const bool biased = arrays.bias && v / T::kGroups < filters;
-    const Real bias =
-        biased ? arrays.bias[items.of[2] * arrays.bias_stride + (group * s.filters + filter + v)]
-               : 0;
-    for (Real& sum : sums[v]) sum = bias;
-  }
+  StripSums<T> sums(s, arrays, items.of[2], {group, filter});
 
   for (int number = 0; number < s.combs; ++number) {
     const Sweep::Comb comb = s.CombAt<T>(number);
@@ -56,7 +46,7 @@ __global__ void __launch_bounds__(kBlock, T::kLeastResident)
           for (int f = 0; f < T::kFilters; ++f) {
             LoadSpaced<T>(weights[f],
                           comb_w + (tap * s.w.across + channel * s.w.channel +
-                                    min(f, filters - 1) * s.w.filter),
+                                    min(f, sums.filters() - 1) * s.w.filter),
                           s.tap_step.value() * s.w.along, comb.present);
           }
           Real values[kStrip + kTaps - 1][T::kGroups];
@@ -70,34 +60,14 @@ __global__ void __launch_bounds__(kBlock, T::kLeastResident)
 #pragma unroll
             for (int i = 0; i < T::kWidth * kStrip; ++i) {
               const int r = i % kStrip, v = i / kStrip, g = v % T::kGroups;
-              sums[v][r] += T::Value(format, weights[v / T::kGroups][m], g) * values[m + r][g];
+              sums.at[v][r] += T::Value(format, weights[v / T::kGroups][m], g) * values[m + r][g];
             }
           }
         }
       }
     });
   }
-
-  const int64_t at = image * s.y.image + (group * s.y.group + filter * s.y.channel +
-                                          place.across * s.y.across + place.along * s.y.along);
-  const int step = s.output_step.value(), left = s.along.output - place.along;
-  const auto store = [&](auto encoding) {
-    constexpr int kRun = T::kPacked ? kRowPack : 1;
-    using Out = decltype(encoding)::Stored;
-#pragma unroll
-    for (int f = 0; f < T::kFilters; ++f) {
-      Out* y = reinterpret_cast<Out*>(arrays.y) + at + f * s.y.channel;
-#pragma unroll
-      for (int r = 0; r < kStrip; r += kRun, y += kRun * step * s.y.along) {
-        Pack<Out, kRun * T::kGroups> pack;
-        for (int i = 0; i < kRun * T::kGroups; ++i)
-          pack.at[i] = encoding.Encode(sums[f + i / kRun][r + i % kRun]);
-        if (f < filters && r * step < left) *reinterpret_cast<decltype(pack)*>(y) = pack;
-      }
-    }
-  };
-  sizeof(typename T::Stored) < sizeof(Real) && arrays.rounds ? store(format)
-                                                             : store(WideFloats<Real>());
+  sums.Store(image, place, format);
 }
 
 }  // namespace
@@ -105,9 +75,11 @@ __global__ void __launch_bounds__(kBlock, T::kLeastResident)
 void Conv(const ConvProblem& p, const Broadcast& batch, const Workers& workers) {
   const ConvGeometry& g = p.geometry;
   if (batch.size() == 0 || Volume(g.output()) == 0) return;
-  CheckSuitability(p);
+  const bool banked = SuitsFilterBank(p, batch);
+  CheckSuitability(p, banked * batch.size());
   if (p.w.dtype != p.x.dtype || (p.y.dtype != p.x.dtype && p.y.dtype.bytes != 4))
     throw Declined{"its dtypes are mixed"};
+  if (banked) return ForwardByFilterBank(p, batch, workers);
   if (ForwardByMarching(p, batch, workers)) return;
   VisitTile(p, [&]<typename T>(auto format, T) {
     const Sweep s(p, T::kShape);

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "cuda/conv/sweep.cuh"
+#include "handlers/call.h"
 
 namespace numr {
 namespace {
@@ -31,6 +32,19 @@ ConvAxis ChooseAxis(const ConvProblem& p) {
   if (!ChannelsAreAdjacent(p)) return tall ? kRow : kColumn;
   const bool wide = columns.output >= kStrip / 2;
   return std::pair(rows.taps, tall) > std::pair(columns.taps, wide) ? kRow : kColumn;
+}
+
+// The one boundary with cuDNN, in products per tap of a group. Its tensor cores take over soonest
+// where channels are adjacent, which is their own layout, and next where the channels fill them.
+int64_t MostProducts(const ConvProblem& p, int64_t banked_images) {
+  // A thread takes its terms in turn, each for as long as cuDNN spends on so many elements.
+  constexpr int64_t kElementsPerTerm = 40'000, kTermsPerLaunch = 128;
+  const ConvGeometry& g = p.geometry;
+  const int64_t elements = banked_images * (Volume(g.input()) + Volume(g.output()));
+  if (ChannelsAreAdjacent(p)) return 15;
+  if (!banked_images || g.in_channels * g.taps() > kTermsPerLaunch + elements / kElementsPerTerm)
+    return 64;
+  return g.in_channels % 8 == 0 && g.out_channels % 8 == 0 && p.x.dtype.bytes < 8 ? 128 : 400;
 }
 
 }  // namespace
@@ -63,12 +77,12 @@ int CheckedThreads(int64_t threads) {
   return threads;
 }
 
-void CheckSuitability(const ConvProblem& p) {
+void CheckSuitability(const ConvProblem& p, int64_t banked_images) {
   const ConvGeometry& g = p.geometry;
-  // The one boundary with cuDNN, in products per tap of a group. Its tensor cores take over sooner
-  // where channels are adjacent, which is their own layout.
-  const int64_t most_products = ChannelsAreAdjacent(p) ? 15 : 64;
-  if (g.in_channels * g.out_channels > most_products)
+  // Stock JAX gives wrong results there, so declining is no way out.
+  Require(std::max({g.rows.input, g.rows.output, g.columns.input, g.columns.output}) < kLimit,
+          "a convolution on a GPU needs axes of under 2**31 elements");
+  if (g.in_channels * g.out_channels > MostProducts(p, banked_images))
     throw Declined{"cuDNN is faster with this many channels per group"};
   if (Volume(g.input()) * Volume(g.weights()) == 0) throw Declined{"it has no terms"};
   for (const SpatialAxis& a : {g.rows, g.columns}) {

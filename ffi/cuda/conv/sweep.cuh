@@ -184,7 +184,8 @@ NUMR_DEVICE void LoadStrip(typename T::Held (&stacks)[kCount], const typename T:
 }
 
 // These decline what cuDNN does better, and what does not fit the sweep's 32-bit arithmetic.
-void CheckSuitability(const ConvProblem& problem);
+// `banked_images` is 0 unless the filter bank would take the problem.
+void CheckSuitability(const ConvProblem& problem, int64_t banked_images);
 int CheckedThreads(int64_t threads);
 
 inline bool IsPlain(const SpatialAxis& a) {

@@ -30,6 +30,7 @@ struct alignas(16) Summary {
 };
 
 struct Layout {
+  Condition needed;
   int64_t rows, length, span_size;
   Divisor<> spans;  // 1, or whole blocks
   uint32_t* words;
@@ -70,6 +71,7 @@ template <typename Test>
 __global__ void __launch_bounds__(kBlock, 4)
     SumUpSpans(Layout layout, const __grid_constant__ Test test) {
   __shared__ Summary of_warps[kWarps];
+  if (!layout.needed.holds()) return;
   const int64_t warp = GridThread() / kWarp;
   const auto [row, span] = layout.spans.Divide(warp);
   const auto passes = test.InRow(row);
@@ -99,7 +101,7 @@ __global__ void __launch_bounds__(kBlock, 4)
   uint16_t* const offsets = all_offsets[Warp()];
   const int64_t warp = GridThread() / kWarp, spans = layout.spans.value();
   const auto [row, span] = layout.spans.Divide(warp);
-  if (row >= layout.rows) return;
+  if (row >= layout.rows || !layout.needed.holds()) return;
 
   Summary before{0, -1};
   int64_t total = 0;
@@ -174,7 +176,7 @@ struct SinkRow {
 // `totals` is optional, and counts all that were found.
 template <typename Test, typename Sink>
 void Compact(int64_t rows, int64_t length, const Test& test, const Sink& sink, int64_t limit,
-             int64_t padded, Output totals, const Workers& workers) {
+             int64_t padded, Output totals, const Workers& workers, Condition needed = {}) {
   using namespace compaction;
   constexpr int64_t kLongestAlone = 4 * kChunk;  // takes a warp as long as another launch would
   const int64_t work = std::max(length, padded);
@@ -182,7 +184,7 @@ void Compact(int64_t rows, int64_t length, const Test& test, const Sink& sink, i
   const int64_t spans =
       work <= kLongestAlone || rows * kWarp >= kResidentThreads ? 1 : blocks * kWarps;
   const Workers::Scope scope(workers);
-  Layout layout{rows, length, RoundUp(CeilDiv(length, spans), kChunk), spans, {}, {}, {}};
+  Layout layout{needed, rows, length, RoundUp(CeilDiv(length, spans), kChunk), spans, {}, {}, {}};
   const Grid grid{CeilDiv(rows * spans, kWarps)};
   if (spans > 1) {
     layout.words =

@@ -15,6 +15,12 @@ constexpr int kMostBlockDepth = 12, kMostWarpDepth = 8;  // leave room for a ful
 constexpr int kMostLevels = 10;
 constexpr int kItems = 4;                       // searches in flight on a thread
 constexpr int64_t kLeastTreeQueries = 1 << 18;  // fewer do not fill the GPU once cut into spans
+constexpr int64_t kLeastTreeRun = 3 * kWarp;    // queries to a table, to repay a warp's set-up
+
+template <typename Key>
+NUMR_DEVICE bool GoesAfter(Key query, Key entry, bool right) {
+  return entry < query || (right && entry == query);
+}
 
 template <typename Int>
 struct Search {
@@ -77,10 +83,6 @@ struct Search {
     int64_t number_, last_;
   };
 
-  NUMR_DEVICE bool GoesAfter(Key query, Key entry) const {
-    return p.right ? entry <= query : entry < query;
-  }
-
   SearchProblem p;
   DistinctSearch distinct;
   KeyOrder<Int> order;
@@ -97,13 +99,58 @@ struct Bisect {
     const auto query = search.order(search.p.queries.template as<Int>()[items.of[1]]);
     int64_t low = 0;
     for (uint64_t count = table.length(); count > 0; count /= 2) {
-      if (search.GoesAfter(query, table[low + count / 2])) low += count - count / 2;
+      if (GoesAfter<WideKey<Int>>(query, table[low + count / 2], search.p.right))
+        low += count - count / 2;
     }
     table.Report(item, low);
   }
 
   Search<Int> search;
 };
+
+// Bisect for the usual call, which has no sorter and counts in 32 bits. It is three times as fast.
+template <typename Int>
+__global__ void __launch_bounds__(kBlock)
+    BisectPlainly(SearchProblem p, KeyOrder<Int> order,
+                  const __grid_constant__ DeviceBroadcast<int32_t> batch, int count) {
+  const int first = blockIdx.x * kItems * kBlock + threadIdx.x;
+  const Int* tables[kItems];
+  Int queries[kItems];
+  uint32_t found[kItems] = {};
+#pragma unroll
+  for (int j = 0; j < kItems; ++j) {
+    const auto items = batch(min(first + j * kBlock, count - 1));
+    tables[j] = p.table.as<Int>() + int64_t{items.of[0]} * int(p.table_length);
+    queries[j] = p.queries.as<Int>()[items.of[1]];
+  }
+  const auto bisect = [&](auto key_of) {
+    for (Int& query : queries) query = key_of(query);
+    for (uint32_t left = p.table_length; left > 0; left /= 2) {
+      Int entries[kItems];
+#pragma unroll
+      for (int j = 0; j < kItems; ++j) entries[j] = tables[j][found[j] + left / 2];
+#pragma unroll
+      for (int j = 0; j < kItems; ++j) {
+        if (GoesAfter(queries[j], key_of(entries[j]), p.right)) found[j] += left - left / 2;
+      }
+    }
+  };
+  order.merges() ? bisect([&](Int x) { return order.Merged(x); })
+                 : bisect([&](Int x) { return order.Distinct(x); });
+#pragma unroll
+  for (int j = 0; j < kItems; ++j) {
+    if (first + j * kBlock < count) StoreIndex(p.positions, first + j * kBlock, found[j]);
+  }
+}
+
+template <typename Int>
+void BisectAll(const Search<Int>& search, const Broadcast& batch, const Workers& workers) {
+  const SearchProblem& p = search.p;
+  if (p.sorter || search.distinct.lengths || std::max(batch.size(), p.table_length) >> 30)
+    return ForEach(workers, batch.size(), Bisect<Int>{search});
+  workers.Launch(BisectPlainly<Int>, {CeilDiv(batch.size(), kItems * kBlock)}, p, search.order,
+                 batch, batch.size());
+}
 
 // Entry i of level l is the table's entry (i + 1) * kFan^l - 1. Level 0 is the table itself.
 struct Levels {
@@ -239,9 +286,9 @@ void SearchAs(const Search<Int>& search, const Broadcast& batch, const Workers& 
   const int64_t length = search.p.sorted_length, run = batch.Run(1), tables = batch.size() / run;
   const Levels levels(length);
   // Preparing must cost less than it saves, and the index take less memory than the queries.
-  if (length == 0 || batch.size() < kLeastTreeQueries || run < kWarp ||
-      run < levels.sizes[levels.top] / 4 || run < levels.total) {
-    return ForEach(workers, batch.size(), Bisect<Int>{search});
+  if (length == 0 || batch.size() < kLeastTreeQueries || run < kLeastTreeRun ||
+      run < levels.sizes[levels.top] / 2 || run < levels.total) {
+    return BisectAll(search, batch, workers);
   }
   const Workers::Scope scope(workers);
   Key* const index = workers.Take<Key>(tables * levels.total);

@@ -1,11 +1,13 @@
 // The values are sorted, and the ends of their runs compacted. The sort is stable, so each run
-// starts with its value's first occurrence.
+// starts with its value's first occurrence. A long row is first tried as one with few values
+// (few_values.cu), and those launches do nothing if that worked.
 //
 // As on the CPU, nothing is argsorted: the inverse is a search for each element among the distinct
 // values, and a value's first index is the least position that finds it.
-#include "common/sort_problem.h"
 #include "cuda/search/compact.cuh"
 #include "cuda/search/searchsorted.cuh"
+#include "cuda/search/unique.cuh"
+#include "cuda/sort/sort.cuh"
 
 namespace numr {
 namespace {
@@ -36,44 +38,20 @@ struct EndsRun {
   bool nans_differ;
 };
 
-// `size` entries for each row. Writes past them, or to an unwanted list, are dropped.
-struct List {
-  List(Output array, int64_t size) : array(array), size(array ? size : 0) {}
-
-  NUMR_DEVICE List InRow(int64_t row) const {
-    List own = *this;
-    own.array = array + row * size;
-    return own;
-  }
-  template <typename Int>
-  NUMR_DEVICE void Put(int64_t rank, Int value) const {
-    if (rank < size) array.as<Int>()[rank] = value;
-  }
-  NUMR_DEVICE void PutIndex(int64_t rank, int64_t index) const {
-    if (rank < size) StoreIndex(array, rank, index);
-  }
-
-  Output array;
-  int64_t size;
-};
-
 template <typename Int>
 struct ListRuns {
   NUMR_DEVICE ListRuns InRow(int64_t row) const {
-    return {sorted + row * length, length, values.InRow(row), table.InRow(row), counts.InRow(row)};
+    return {sorted + row * length, length, listing.InRow(row)};
   }
   NUMR_DEVICE Int Fetch(Found end) const { return sorted[end.previous + 1]; }
   NUMR_DEVICE void Take(Found end, Int value) const {
-    values.Put(end.rank, value), table.Put(end.rank, value);
-    counts.PutIndex(end.rank, end.position - end.previous);
+    listing.Put(end.rank, value, end.position - end.previous);
   }
-  NUMR_DEVICE void Pad(int64_t rank) const {
-    values.Put(rank, __ldg(sorted)), counts.PutIndex(rank, 0);
-  }
+  NUMR_DEVICE void Pad(int64_t rank) const { listing.Pad(rank, __ldg(sorted)); }
 
   const Int* sorted;
   int64_t length;
-  List values, table, counts;
+  Listing listing;
 };
 
 template <typename Int>
@@ -134,22 +112,23 @@ void UniqueAs(UniqueProblem p, const Workers& workers) {
   const int64_t listed = std::min(p.size, p.length);
   if (!p.distinct) p.distinct = workers.Take(p.rows, index_bytes);
 
-  Int* const sorted = workers.Take<Int>(p.rows * p.length + 1);
-  Sort({p.dtype, {}, {p.rows, p.length, 1}, p.length, p.input, Output::Of(sorted), {}}, workers);
   // The inverse needs every distinct value, listed or not.
   const int64_t known = p.inverse ? p.length : p.first_indices ? listed : 0;
-  const List table(workers.Take(p.rows * known, sizeof(Int)), known), values(p.values, p.size),
-      counts(p.counts, p.size);
+  const Output table = workers.Take(p.rows * known, sizeof(Int));
+  const Listing listing{{p.values, p.size}, {table, known}, {p.counts, p.size}};
+  const Condition needed = ListFewValues(p, listing, workers);
+  Int* const sorted = workers.Take<Int>(p.rows * p.length + 1);
+  SortIf(needed, {p.dtype, {}, {p.rows, p.length, 1}, p.length, p.input, Output::Of(sorted), {}},
+         workers);
   Compact(p.rows, p.length, EndsRun<Int>{sorted, p.length, order, nans_differ},
-          ListRuns<Int>{sorted, p.length, values, table, counts},
-          std::max({values.size, table.size, counts.size}), std::max(values.size, counts.size),
-          p.distinct, workers);
+          ListRuns<Int>{sorted, p.length, listing}, std::max(listing.padded(), known),
+          listing.padded(), p.distinct, workers, needed);
   if (known == 0) return;
 
   workers.Fill(p.first_indices.data, 0xff, p.rows * p.size * p.first_indices.bytes);
   const int64_t grid[] = {p.rows, p.length}, column[] = {p.rows, 1};
   const Dims operands[] = {column, grid};
-  SearchSorted({p.dtype, false, table.array, p.input, {}, known, known, p.inverse},
+  SearchSorted({p.dtype, false, table, p.input, {}, known, known, p.inverse},
                {p.distinct, p.first_indices, p.size, p.length}, Broadcast(grid, operands), workers);
   if (nans_differ) {
     const IsNan<Int> is_nan{p.input.as<Int>(), p.length, order};

@@ -1,5 +1,5 @@
-// Each thread writes 16 bytes. Where those lie within one run of the innermost axis, it loads each
-// operand as one pack or one element. Otherwise it steps from element to element.
+// A thread writes 16 bytes at a time. Where those lie within one run of the innermost axis, it
+// loads each operand as one pack or one element. Otherwise it steps from element to element.
 #include <limits>
 
 #include "common/search_problems.h"
@@ -8,73 +8,95 @@
 namespace numr {
 namespace {
 
-template <typename Condition, typename T, typename Int, bool kPacked>
-struct SelectPack {
+constexpr int kPacks = 2;  // in flight on a thread
+
+template <typename Flag, typename T, typename Int>
+struct Selector {
   static constexpr int kEach = 1, kSize = kPackBytes / sizeof(T);
 
-  template <typename U>
-  NUMR_DEVICE Pack<U, kSize> Load(const U* data, Int item, bool varies) const {
-    if (varies) return *reinterpret_cast<const Pack<U, kSize>*>(data + item);
-    Pack<U, kSize> pack;
-    const U shared = data[item];
-    for (U& element : pack.at) element = shared;
-    return pack;
+  struct Operands {
+    Pack<Flag, kSize> flags;
+    Pack<T> xs, ys;
+  };
+
+  NUMR_DEVICE Operands LoadPacks(Int number) const {
+    const auto items = batch(number * kSize);
+    const auto load = [&]<typename U>(const U* data, int operand) {
+      data += items.of[operand];
+      if (batch.inner_stride(operand)) return *reinterpret_cast<const Pack<U, kSize>*>(data);
+      Pack<U, kSize> pack;
+      for (U& element : pack.at) element = *data;
+      return pack;
+    };
+    return {load(flags, 0), load(x, 1), load(y, 2)};
   }
 
+  NUMR_DEVICE Pack<T> Select(Operands o) const {
+    for (int j = 0; j < kSize; ++j) o.xs.at[j] = o.flags.at[j] & mask ? o.xs.at[j] : o.ys.at[j];
+    return o.xs;
+  }
+
+  // Writes a pack by stepping.
   NUMR_DEVICE void operator()(int64_t number) const {
     const Int first = number * kSize;
     auto items = batch(first);
-    Pack<Condition, kSize> conditions;
-    Pack<T> xs, ys;
-    if (kPacked && first <= size - kSize) {
-      conditions = Load(condition, items.of[0], batch.inner_stride(0));
-      xs = Load(x, items.of[1], batch.inner_stride(1)),
-      ys = Load(y, items.of[2], batch.inner_stride(2));
-    } else {
+    Operands o;
 #pragma unroll
-      for (int j = 0; j < kSize; ++j) {
-        conditions.at[j] = condition[items.of[0]], xs.at[j] = x[items.of[1]],
-        ys.at[j] = y[items.of[2]];
-        if (j + 1 == kSize || j + 1 >= size - first) continue;
-        for (int i = 0; i < 3; ++i) items.of[i] += batch.inner_stride(i);
-        if (!kPacked && ++items.position == batch.inner_size()) items = batch(first + j + 1);
-      }
+    for (int j = 0; j < kSize; ++j) {
+      o.flags.at[j] = flags[items.of[0]], o.xs.at[j] = x[items.of[1]], o.ys.at[j] = y[items.of[2]];
+      if (j + 1 == kSize || j + 1 >= size - first) continue;
+      for (int i = 0; i < 3; ++i) items.of[i] += batch.inner_stride(i);
+      if (++items.position == batch.inner_size()) items = batch(first + j + 1);
     }
-    for (int j = 0; j < kSize; ++j) xs.at[j] = conditions.at[j] & mask ? xs.at[j] : ys.at[j];
+    const Pack<T> chosen = Select(o);
     if (aligned && first <= size - kSize) {
-      reinterpret_cast<Pack<T>*>(out)[number] = xs;
+      reinterpret_cast<Pack<T>*>(out)[number] = chosen;
     } else {
       for (int j = 0; j < kSize; ++j) {
-        if (j < size - first) out[first + j] = xs.at[j];
+        if (j < size - first) out[first + j] = chosen.at[j];
       }
     }
   }
 
-  const Condition* condition;
+  const Flag* flags;
   const T *x, *y;
   T* out;
-  Condition mask;
+  Flag mask;
   bool aligned;
   Int size;
   DeviceBroadcast<Int> batch;
 };
 
-template <typename Condition, typename T>
-void WhereAs(Condition mask, const Condition* condition, const T* x, const T* y, T* out,
-             const Broadcast& batch, const Workers& workers) {
+template <typename Flag, typename T, typename Int>
+__global__ void __launch_bounds__(kBlock)
+    SelectPacks(const __grid_constant__ Selector<Flag, T, Int> s) {
+  const Int first = Int(blockIdx.x) * kPacks * kBlock + threadIdx.x, whole = s.size / s.kSize;
+  decltype(s.LoadPacks(0)) operands[kPacks];
+#pragma unroll
+  for (int j = 0; j < kPacks; ++j)
+    operands[j] = s.LoadPacks(std::min<Int>(first + j * kBlock, whole - 1));
+#pragma unroll
+  for (int j = 0; j < kPacks; ++j) {
+    if (first + j * kBlock < whole)
+      reinterpret_cast<Pack<T>*>(s.out)[first + j * kBlock] = s.Select(operands[j]);
+  }
+  if (const Int i = whole * s.kSize + first; i < s.size) {  // only a single axis leaves such a tail
+    const auto items = s.batch(i);
+    s.out[i] = s.flags[items.of[0]] & s.mask ? s.x[items.of[1]] : s.y[items.of[2]];
+  }
+}
+
+template <typename Flag, typename T, typename Int>
+void WhereAs(Flag mask, const Flag* flags, const T* x, const T* y, T* out, const Broadcast& batch,
+             const Workers& workers) {
   constexpr int kSize = kPackBytes / sizeof(T);
   const int64_t size = batch.size(), run = batch.axis(0).size;
-  const bool packed = (run == size || run % kSize == 0) && IsPackAligned(condition) &&
-                      IsPackAligned(x) && IsPackAligned(y);
-  const auto launch = [&]<typename Int, bool kPacked>() {
-    ForEach(workers, CeilDiv(size, kSize),
-            SelectPack<Condition, T, Int, kPacked>{condition, x, y, out, mask, IsPackAligned(out),
-                                                   Int(size), batch});
-  };
-  if (packed) return launch.template operator()<int64_t, true>();
-  // Stepping does enough arithmetic for narrower indices to matter.
-  size <= std::numeric_limits<int32_t>::max() ? launch.template operator()<int32_t, false>()
-                                              : launch.template operator()<int64_t, false>();
+  const Selector<Flag, T, Int> selector{flags,     x,    y, out, mask, IsPackAligned(out),
+                                        Int(size), batch};
+  const bool packed = size >= kSize && (run == size || run % kSize == 0) && IsPackAligned(flags) &&
+                      IsPackAligned(x) && IsPackAligned(y) && IsPackAligned(out);
+  if (!packed) return ForEach(workers, CeilDiv(size, kSize), selector);
+  workers.Launch(SelectPacks<Flag, T, Int>, {CeilDiv(size / kSize, kPacks * kBlock)}, selector);
 }
 
 }  // namespace
@@ -82,10 +104,13 @@ void WhereAs(Condition mask, const Condition* condition, const T* x, const T* y,
 void Where(DType condition_dtype, Input condition, Input x, Input y, Output out,
            const Broadcast& batch, const Workers& workers) {
   if (batch.size() == 0) return;
-  VisitWidth(condition.bytes, [&]<typename Condition>() {
+  VisitWidth(condition.bytes, [&]<typename Flag>() {
     VisitWidth(out.bytes, [&]<typename T>() {
-      WhereAs<Condition>(condition_dtype.nonzero_bits(), condition.as<Condition>(), x.as<T>(),
-                         y.as<T>(), out.as<T>(), batch, workers);
+      // There is enough arithmetic for narrower indices to matter.
+      (batch.size() >> 30 ? WhereAs<Flag, T, int64_t>
+                          : WhereAs<Flag, T, int32_t>)(condition_dtype.nonzero_bits(),
+                                                       condition.as<Flag>(), x.as<T>(), y.as<T>(),
+                                                       out.as<T>(), batch, workers);
     });
   });
 }

@@ -13,8 +13,8 @@ namespace {
 
 template <typename Key>
 constexpr int kItems = sizeof(Key) < 4 ? 16 : 8;  // consecutive, on each thread
-constexpr int64_t kLongestUnshared = 1
-                                     << 15;  // costs a block as much as the further launches would
+// Costs a block as much as the further launches would.
+constexpr int64_t kLongestUnshared = 1 << 15;
 
 // Wide digits save a pass, but take longer to clear and scan.
 constexpr int kNarrowDigit = 8, kWideDigit = 11;

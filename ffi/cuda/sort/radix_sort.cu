@@ -16,8 +16,8 @@ namespace {
 
 constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits;
 constexpr int kThreads = kDigits, kWarps = kThreads / kWarp;
-constexpr int kResident =
-    3;  // blocks: two leave their phases too little to overlap, and four spill
+// Blocks: two leave their phases too little to overlap, and four spill.
+constexpr int kResident = 3;
 // Tiles start faster than one load returns, so a block reads this many predecessors at once.
 constexpr int kLookBack = 4;
 constexpr int kCountingItems = 8;  // loads in flight
@@ -31,6 +31,7 @@ struct Radix {
   SortProblem problem;
   KeyOrder<Key> order;
   const int32_t* labels;
+  Condition needed;
   // Rows are contiguous here. A pass that has n more after it writes to buffer n % 2.
   Key* keys[2];
   Index* indices[2];
@@ -52,6 +53,7 @@ __global__ void __launch_bounds__(kDigits)
     CountDigits(Radix<Key, Index> r, SpanOrder spans, int64_t span_size) {
   constexpr int kPasses = sizeof(Key);
   __shared__ uint32_t counts[kPasses][kDigits];
+  if (!r.needed.holds()) return;
   for (auto& of_pass : counts) of_pass[threadIdx.x] = 0;
   __syncthreads();
   const AxisShape shape = r.problem.shape;
@@ -143,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
   Index* const tile_indices = reinterpret_cast<Index*>(tile_keys + kTile);
 
   const uint32_t live = std::max<Index>(*r.live, 1);
-  if (!(live >> pass & 1)) return;
+  if (!r.needed.holds() || !(live >> pass & 1)) return;
   uint16_t* const counts = warp_counts[Warp()];
   for (int digit = Lane(); digit < kDigits; digit += kWarp) counts[digit] = 0;
   __syncwarp();
@@ -197,7 +199,6 @@ __global__ void __launch_bounds__(kThreads, kResident)
   __syncthreads();
 
   // Thread d turns the warps' counts of digit d into their first slots.
-
   const LookBack<Index> look_back(
       r.progress + (place.row * tiles.spans.value() + place.span) * kDigits + threadIdx.x, earlier);
   int count = 0, digit_slot;
@@ -279,12 +280,13 @@ __global__ void __launch_bounds__(kThreads, kResident)
 }
 
 template <typename Key, typename Index, bool kMerges>
-void SortAs(const SortProblem& problem, const int32_t* labels, const Workers& workers) {
+void SortAs(const SortProblem& problem, const int32_t* labels, Condition needed,
+            const Workers& workers) {
   constexpr int kPasses = sizeof(Key), kTile = kThreads * kItems<Key, Index>;
   const AxisShape shape = problem.shape;
   const int64_t rows = shape.rows(), tiles = CeilDiv(shape.length, kTile);
   const Workers::Scope scope(workers);
-  Radix<Key, Index> r{problem, {problem.dtype, problem.order}, labels, {}, {}, {}, {}, {}};
+  Radix<Key, Index> r{problem, {problem.dtype, problem.order}, labels, needed, {}, {}, {}, {}, {}};
 
   // An output that is large enough is one of the two buffers.
   const auto provide = [&]<typename T>(T*(&buffers)[2], Output output) {
@@ -315,14 +317,15 @@ void SortAs(const SortProblem& problem, const int32_t* labels, const Workers& wo
 
 }  // namespace
 
-void RadixSort(const SortProblem& problem, const int32_t* labels, const Workers& workers) {
+void RadixSort(const SortProblem& problem, const int32_t* labels, Condition needed,
+               const Workers& workers) {
   VisitWidth(problem.dtype.bytes, [&]<typename Bits>() {
     using Key = Signed<Bits>;
     const bool merges = problem.merges();
     const bool wide = problem.shape.length + (1 << 16) > 1 << 30;  // a last tile counts its padding
     const auto sort = wide ? (merges ? SortAs<Key, uint64_t, true> : SortAs<Key, uint64_t, false>)
                            : (merges ? SortAs<Key, uint32_t, true> : SortAs<Key, uint32_t, false>);
-    sort(problem, labels, workers);
+    sort(problem, labels, needed, workers);
   });
 }
 

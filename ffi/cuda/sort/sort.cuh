@@ -10,10 +10,13 @@ namespace numr {
 
 inline constexpr int kLongestNetworkRow = 4096;
 
+void SortIf(Condition needed, const SortProblem& problem, const Workers& workers);
+
 // With `labels`, which are laid out like the input, each element's label stands for its index.
 void SortWithLabels(const SortProblem& problem, const int32_t* labels, const Workers& workers);
 void NetworkSort(const SortProblem& problem, const int32_t* labels, const Workers& workers);
-void RadixSort(const SortProblem& problem, const int32_t* labels, const Workers& workers);
+void RadixSort(const SortProblem& problem, const int32_t* labels, Condition needed,
+               const Workers& workers);
 
 // TopK, where `keep` is at most kWarp.
 void WarpSelect(const SortProblem& problem, const Workers& workers);
