@@ -7,6 +7,7 @@ again, smallest first, on crowded and on scattered values. docs/cuda.md has the 
 import math
 import os
 import pickle
+import shutil
 import sys
 from pathlib import Path
 
@@ -20,7 +21,10 @@ RECORDS = Path("build/cuda_calls")
 recorded = set()
 
 
-def pytest_sessionstart():
+def pytest_sessionstart(session):
+    if not hasattr(session.config, "workerinput"):
+        shutil.rmtree(RECORDS, ignore_errors=True)
+
     def record(target, operands, results, attributes, batch_rank, partitions):
         size = _cuda.workspace_per_item(
             target, operands, results, attributes, batch_rank, partitions
@@ -56,7 +60,9 @@ def replay(target, inputs, outputs, attributes):
 
 
 def main(share=0, shares=1):
-    calls = set().union(*(pickle.loads(path.read_bytes()) for path in RECORDS.iterdir()))
+    calls = set().union(*(pickle.loads(path.read_bytes()) for path in RECORDS.glob("*")))
+    if not calls:
+        sys.exit("no calls are recorded: run pytest -p tests.replay on a GPU first")
     ordered = sorted(calls, key=lambda c: (sum(math.prod(shape) for shape, _ in c[1]), repr(c)))
     with jax.enable_x64():
         for call in ordered[share::shares]:

@@ -199,7 +199,7 @@ def test_convolution(x_shape, w_shape, options, dtype, channels_last):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
-@pytest.mark.parametrize("shape", [(2, 9, 12), (2, 1, 96)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 9, 12), (2, 1, 96), (2, 41, 37)], ids=str)
 def test_convolution_with_weights_for_each_image(shape, dtype):
     rng = np.random.default_rng(0)
     x, w = (rng.integers(-3, 4, (3, *s)).astype(dtype) for s in (shape, (5, 2, 1, 3)))

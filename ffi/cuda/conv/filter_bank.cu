@@ -12,8 +12,10 @@ constexpr int kBytesPerTerm = 32;               // of the widest tile's weights
 
 struct Bank {
   Divisor<int32_t> along_taps, across_taps;
-  int lines;   // of the window: its input channels times its taps across
-  int strips;  // of all images
+  int lines;  // of the window: its input channels times its taps across
+  // A set is all the images or, if each has weights of its own, one.
+  int images, strips;
+  Divisor<int32_t> shares;  // of a set, a block's worth each
 };
 
 template <typename T>
@@ -23,20 +25,23 @@ __global__ void __launch_bounds__(kThreads, kLeastResident)
   using Real = T::Real;
   using Weights = Pack<Real, T::kFilters>;
   Weights* const staged = DynamicShared<Weights>();  // [channel][tap across][tap along]
-  const auto [share, tile] = s.slices.Divide(blockIdx.x);
+  const auto [of_tile, tile] = s.slices.Divide(blockIdx.x);
+  const auto [set, share] = bank.shares.Divide(of_tile);
+  const auto* const w = arrays.w + arrays.batch(set * bank.images).of[1] * s.w.image;
   const auto [group, filter] = s.ChannelsOf<T>(tile);
   for (int i = threadIdx.x; i < bank.lines * s.along.taps * T::kFilters; i += kThreads) {
     const auto [line, along] = bank.along_taps.Divide(i / T::kFilters);
     const auto [channel, across] = bank.across_taps.Divide(line);
     staged[i / T::kFilters].at[i % T::kFilters] = format.Decode(
-        arrays.w[group * s.w.group + min(filter + i % T::kFilters, s.filters - 1) * s.w.filter +
-                 channel * s.w.channel + across * s.w.across + along * s.w.along]);
+        w[group * s.w.group + min(filter + i % T::kFilters, s.filters - 1) * s.w.filter +
+          channel * s.w.channel + across * s.w.across + along * s.w.along]);
   }
   __syncthreads();
   const int strip = share * kThreads + threadIdx.x;
   if (strip >= bank.strips) return;
   const Sweep::Place place = s.PlaceOf<T>(strip);
-  const auto items = arrays.batch(place.rest);
+  const int image = set * bank.images + place.rest;
+  const auto items = arrays.batch(image);
   StripSums<T> sums(s, arrays, items.of[2], {group, filter});
 
   for (int number = 0; number < s.combs; ++number) {
@@ -78,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, kLeastResident)
       }
     });
   }
-  sums.Store(place.rest, place, format);
+  sums.Store(image, place, format);
 }
 
 int64_t StagedBytes(const ConvProblem& p) {
@@ -89,18 +94,23 @@ template <typename T>
 void ApplyAs(const ConvProblem& p, const Broadcast& batch, typename T::Format format,
              const Workers& workers) {
   const Sweep s(p, T::kShape);
-  const int strips = CheckedThreads(batch.size() * s.strips.value() * s.lines.value());
-  workers.Launch(ApplyBank<T>,
-                 {CheckedThreads(CeilDiv(strips, kThreads) * s.tiles), kThreads, StagedBytes(p)}, s,
-                 {p, s, batch}, format,
-                 {s.along.taps, s.across.taps, s.in_channels * s.across.taps, strips});
+  const int images = CheckedThreads(batch.Extent(1) > 1 ? 1 : batch.size()),
+            strips = CheckedThreads(int64_t{images} * s.strips.value() * s.lines.value());
+  const int64_t shares = CeilDiv(strips, kThreads);
+  workers.Launch(
+      ApplyBank<T>,
+      {CheckedThreads(batch.size() / images * shares * s.tiles), kThreads, StagedBytes(p)}, s,
+      {p, s, batch}, format,
+      {s.along.taps, s.across.taps, s.in_channels * s.across.taps, images, strips, shares});
 }
 
 }  // namespace
 
 bool SuitsFilterBank(const ConvProblem& p, const Broadcast& batch) {
+  const bool fills_blocks = batch.Extent(1) == 1 ||
+                            p.geometry.rows.output * p.geometry.columns.output >= kThreads * kStrip;
   return p.geometry.out_channels > 2 && p.x.dtype.bytes > 1 && p.x.strides[kColumn] == 1 &&
-         !ChannelsAreAdjacent(p) && batch.Extent(1) == 1 && StagedBytes(p) <= kMostSharedBytes &&
+         !ChannelsAreAdjacent(p) && fills_blocks && StagedBytes(p) <= kMostSharedBytes &&
          !(CanPackRows(p) &&
            p.geometry.columns.taps > kStrip);  // packed strips load far less there
 }

@@ -59,7 +59,7 @@ struct Totals {
 };
 
 template <typename Bits>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads)
     CountPatterns(const Bits* row, int64_t length, int64_t span_size, Totals<Bits>* totals) {
   Counts<Bits>& own = *DynamicShared<Counts<Bits>>();
   for (int i = threadIdx.x; i <= kSlots; i += kThreads) own.patterns[i] = own.counts[i] = 0;
