@@ -1,8 +1,8 @@
 """One description of a 2-D convolution, for all passes. A 1-D one has a single row."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax import lax
 from jax.core import max_dim
 
@@ -67,18 +67,27 @@ class Geometry(NamedTuple):
             *(n for axis in (self.rows, self.columns) for n in (*axis[:-1], axis.output)),
         )
 
-    def stock_arguments(self) -> dict[str, Any]:
-        """The same convolution for `lax.conv_general_dilated`."""
-        axes: Sequence[Axis] = (self.rows, self.columns)
-        x, y = ("NHWC" if last else "NCHW" for last in (self.x_channels_last, self.y_channels_last))
-        return {
-            "window_strides": [axis.stride for axis in axes],
-            "padding": [(axis.low, axis.high) for axis in axes],
-            "lhs_dilation": [axis.input_dilation for axis in axes],
-            "rhs_dilation": [axis.dilation for axis in axes],
-            "dimension_numbers": (x, "HWIO" if self.w_channels_last else "OIHW", y),
-            "feature_group_count": self.groups,
-        }
+    def stock(self, x: jax.Array, w: jax.Array, precision: Any) -> jax.Array:
+        """The same convolution by `lax`, of a batch of images."""
+        lasts = self.x_channels_last, self.w_channels_last, self.y_channels_last
+        layouts = zip(lasts, ("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW"), strict=True)
+        names = [last if is_last else first for is_last, last, first in layouts]
+        rows = [name.index("H") for name in names]
+        # As a single row, a 1-D convolution can get a slower kernel from cuDNN.
+        flat = self.rows == Axis(1, 1)
+        axes = [self.columns] if flat else [self.rows, self.columns]
+        y = lax.conv_general_dilated(
+            x.squeeze(rows[0]) if flat else x,
+            w.squeeze(rows[1]) if flat else w,
+            window_strides=[axis.stride for axis in axes],
+            padding=[(axis.low, axis.high) for axis in axes],
+            lhs_dilation=[axis.input_dilation for axis in axes],
+            rhs_dilation=[axis.dilation for axis in axes],
+            dimension_numbers=tuple(name.replace("H", "") if flat else name for name in names),  # type: ignore[arg-type]
+            feature_group_count=self.groups,
+            precision=precision,
+        )
+        return lax.expand_dims(y, [rows[2]]) if flat else y
 
 
 def with_named_padding(axis: Axis, name: str) -> Axis:

@@ -155,7 +155,7 @@ def _stock(
         arrays = lax.optimization_barrier(arrays)  # or XLA asks cuDNN for float8, and fails
     for key in arrays.keys() - {"w"}:
         arrays[key] = lax.collapse(arrays[key], 0, contracted) if contracted else arrays[key][None]
-    conv: Any = partial(lax.conv_general_dilated, precision=precision, **geometry.stock_arguments())
+    conv: Any = partial(geometry.stock, precision=precision)
     if name == "y":
         # A result wider than its operands would keep cuDNN from its half-precision kernels.
         y = conv(arrays["x"], arrays["w"])[0]

@@ -1,5 +1,6 @@
 """What the CUDA module decides while JAX lowers a call. None of it needs a GPU."""
 
+import re
 from functools import partial
 
 import jax
@@ -71,6 +72,14 @@ def test_what_is_left_to_stock_jax(function, inputs, as_if_on_a_gpu):
 def test_the_boundary_with_cudnn(x, w, native, as_if_on_a_gpu):
     text = lowered(partial(nx.conv2d, groups=x[1] // w[1]), floats(*x), floats(*w))
     assert ("@numr_conv(" in text) == native
+
+
+def test_a_dense_1d_layer_is_the_operation_that_lax_emits(as_if_on_a_gpu):
+    ours, stock = (
+        re.search(r"dim_numbers.*->.*", lowered(f, floats(22, 22, 5662), floats(130, 22, 3)))[0]
+        for f in (nx.conv1d, lambda x, w: jax.lax.conv(x, w, (1,), "VALID"))
+    )
+    assert ours.split("->")[0] == stock.split("->")[0]
 
 
 def test_a_signal_that_cudnn_gets_wrong_is_refused(as_if_on_a_gpu):
