@@ -86,6 +86,8 @@ def train(variables: Any, images: jax.Array, labels: jax.Array) -> Any:
 
 
 def main() -> None:
+    # A GPU's default, TensorFloat-32, lets rounding alone move the gradients by a tenth.
+    jax.config.update("jax_default_matmul_precision", "highest")
     variables, photograph = load_variables(), (data.chelsea() / np.float32(255) - MEAN) / DEVIATION
     image = jax.image.resize(photograph[:, 75:375], (224, 224, 3), "cubic")
     (chances,) = compare("classify a photograph", classify, variables, image[None], tolerance=5e-3)
