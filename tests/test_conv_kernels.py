@@ -337,3 +337,20 @@ def test_narrow_floats_convert_and_round_once(dtype, back_end):
             x.astype("f4") * factors.astype("f4")[:, None] + biases.astype("f4")[:, None]
         ).astype(dtype)
     np.testing.assert_array_equal(as_numbers(y), as_numbers(expected))
+
+
+@given(st.integers(0, 2**32), st.booleans())
+def test_any_dense_bfloat16_layer(seed, channels_last):
+    """Some processors multiply its channels in pairs."""
+    rng = np.random.default_rng(seed)
+    channels, filters, groups = (int(most ** rng.uniform(0.2, 1)) for most in (80, 90, 3))
+    window, stride = (tuple(rng.integers(1, most, 2).tolist()) for most in (5, 3))
+    shapes = (2, groups * channels, 17, 14), (groups * filters, channels, *window)
+    check(*shapes, jnp.bfloat16, channels_last, stride, **SAME)
+
+
+def test_an_odd_channel_is_not_paired_with_the_next_pixel(on_cpu):
+    x, w = np.ones((1, 200, 19), jnp.bfloat16), np.ones((1, 19, 32), jnp.bfloat16)
+    x[0, 7, 0] = np.inf
+    y = np.asarray(nx.conv1d(x, w, channels_last=True), "f4")
+    np.testing.assert_array_equal(y[0, :, 0], np.where(np.arange(200) == 7, np.inf, 19))

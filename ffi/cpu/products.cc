@@ -50,6 +50,7 @@ constexpr Shape kShapes[] = {
 #endif
     {4, 3},          {2, 5},          {8, 1},          {1, 8},
 #if defined(__AVX512F__)
+    {6, 4, kPair},   {8, 3, kPair},   {8, 2, kPair},   {10, 1, kPair},
     {6, 4, kPiece},  {8, 3, kPiece},  {5, 5, kPiece},  {8, 2, kPiece},
 #else
     {6, 2, kPiece},  {4, 3, kPiece},
@@ -57,6 +58,15 @@ constexpr Shape kShapes[] = {
     {8, 1, kPiece},  {4, 3, kVector}, {6, 2, kVector}, {10, 1, kVector},
     {9, 1, kVector}, {8, 1, kVector}, {4, 1, kVector},
 };
+
+template <Factor kFactor, typename V>
+NUMR_INLINE void MultiplyAdd(V& sum, V a, V b) {
+  if constexpr (kFactor == kPair) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // which the module may not assume
+  } else {
+    sum += a * b;
+  }
+}
 
 // The vector of c that a vector of sums gives.
 template <Factor kFactor, typename V>
@@ -114,14 +124,18 @@ NUMR_INLINE void RunTile(const Products<T>& p, int64_t first_row, int64_t first_
       Unroll<kVectors>([&](auto v) NUMR_INLINE_LAMBDA { held[v] = b_value(v); });
       Unroll<kRows>([&](auto r) NUMR_INLINE_LAMBDA {
         const V passing = a_value(r);
-        Unroll<kVectors>([&](auto v) NUMR_INLINE_LAMBDA { sums[r][v] += passing * held[v]; });
+        Unroll<kVectors>([&](auto v) NUMR_INLINE_LAMBDA {
+          MultiplyAdd<kShape.factor>(sums[r][v], passing, held[v]);
+        });
       });
     } else {
       V held[kRows];
       Unroll<kRows>([&](auto r) NUMR_INLINE_LAMBDA { held[r] = a_value(r); });
       Unroll<kVectors>([&](auto v) NUMR_INLINE_LAMBDA {
         const V passing = b_value(v);
-        Unroll<kRows>([&](auto r) NUMR_INLINE_LAMBDA { sums[r][v] += passing * held[r]; });
+        Unroll<kRows>([&](auto r) NUMR_INLINE_LAMBDA {
+          MultiplyAdd<kShape.factor>(sums[r][v], passing, held[r]);
+        });
       });
     }
   }
@@ -185,6 +199,15 @@ Products<T> WithoutFirst(Products<T> p, int64_t rows, int64_t vectors) {
 
 }  // namespace
 
+bool MultipliesPairs() {
+#if defined(__AVX512F__)
+  // It has been timed on AMD's processors only.
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 template <typename T>
 void Products<T>::Run() const {
   if (rows == 0 || vectors == 0) return;
@@ -194,8 +217,10 @@ void Products<T>::Run() const {
   Unroll<std::size(kShapes)>([&](auto i) NUMR_INLINE_LAMBDA {
     constexpr Shape kShape = kShapes[i];
     const int64_t cost = kShape.Cost(rows, vectors);
-    if (kShape.factor == factor && cost < least_cost) {
-      least_cost = cost, shape = kShape, run = RunTiles<T, kShape>;
+    if constexpr (kShape.factor != kPair || std::is_same_v<T, float>) {
+      if (kShape.factor == factor && cost < least_cost) {
+        least_cost = cost, shape = kShape, run = RunTiles<T, kShape>;
+      }
     }
   });
   Products main = *this;

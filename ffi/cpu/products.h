@@ -19,7 +19,10 @@ enum class Factor {
   kScalar,
   kPiece,  // 16 bytes, against each piece of b's vector; a piece's lanes add up to one lane of c
   kVector,
+  kPair,  // a float that holds two bfloat16s, as b's lanes then do; needs MultipliesPairs()
 };
+
+bool MultipliesPairs();
 
 // For each row r and each vector v, this computes the vector
 //

@@ -8,6 +8,7 @@
 //   pixels     output channels   runs of pixels    read in place
 #include "cpu/conv/output_box.h"
 #include "cpu/conv/packed_weights.h"
+#include "cpu/conv/pairs.h"
 #include "cpu/conv/passes.h"
 #include "cpu/simd_intrinsics.h"
 
@@ -29,7 +30,9 @@ class DenseKernel {
               const Extents& largest)
       : problem_(problem),
         by_pixels_(lanes == Lanes::kPixels),
-        factor_(lanes == Lanes::kInputs ? Factor::kPiece : Factor::kScalar),
+        factor_(lanes == Lanes::kInputs ? Factor::kPiece
+                : weights.paired()      ? Factor::kPair
+                                        : Factor::kScalar),
         width_(lanes == Lanes::kInputs ? kPieces : kLanes<T>),
         weights_(weights),
         // Many planes read in place would compete for the same cache sets.
@@ -38,11 +41,12 @@ class DenseKernel {
                 !by_pixels_ || (largest[kColumn] >= kLanes<T> && problem.geometry.in_channels <= 4)
                     ? Aliasing::kUnpadded
                     : Aliasing::kNever),
-        output_(problem.y, largest, LaneAxis(lanes), largest[LaneAxis(lanes)] >= width_) {
+        output_(problem.y, largest, LaneAxis(lanes), largest[LaneAxis(lanes)] >= width_),
+        pairs_(weights.paired() ? window_.Clear() / 2 : 0) {
     steps_.reserve(problem.geometry.in_channels * problem.geometry.taps());
     weights.ForEachTerm([&](int64_t channel, int64_t row, int64_t column) {
       const int64_t first = VectorStart(channel, problem.geometry.in_channels, kLanes<T> / width_);
-      const int64_t x = first * window_.step(kChannel) + window_.Tap(row, column);
+      const int64_t x = first * window_.step(kChannel) + Squeezed(window_.Tap(row, column));
       const int64_t w = weights.view().Offset({0, 0, channel, row, column});
       steps_.push_back(by_pixels_ ? Step{w, x} : Step{x, w});
     });
@@ -50,12 +54,18 @@ class DenseKernel {
 
   void Run(const Box& box) {
     if (box.size != listed_) List(box.size);
-    const T* const x = window_.Load(InputsOf(problem_.geometry, box));
+    const T* x = window_.Load(InputsOf(problem_.geometry, box));
+    if constexpr (std::is_same_v<T, float>) {
+      if (pairs_) {
+        T* const squeezed = pair_storage_.Reserve(pairs_);
+        SqueezeNeighbours(std::exchange(x, squeezed), 2 * pairs_, squeezed);
+      }
+    }
     T* const y = output_.Start(box);
     const int64_t first_filter = box.begin[kChannel], filters = box.size[kChannel];
     for (int64_t i = 0; i < box.size[kGroup]; ++i) {
       const int64_t group = box.begin[kGroup] + i;
-      const T* const inputs = x + i * window_.step(kGroup);
+      const T* const inputs = x + Squeezed(i * window_.step(kGroup));
       const T* const w = weights_.view()
                              .At({by_pixels_ ? first_filter : first_filter / width_, group})
                              .template as<T>();
@@ -90,6 +100,8 @@ class DenseKernel {
   }
 
  private:
+  int64_t Squeezed(int64_t offset) const { return pairs_ ? offset / 2 : offset; }
+
   void List(const Extents& size) {
     listed_ = size;
     const Extents& y = output_.strides();
@@ -101,6 +113,7 @@ class DenseKernel {
       ListPixels(size, y, kLanes<T>, c_vectors_);
     } else {
       ListPixels(size, window_.steps(), 1, a_rows_);
+      for (int64_t& offset : a_rows_) offset = Squeezed(offset);
       ListPixels(size, y, 1, c_rows_);
       ListPixels({1, 1, 1, 1, size[kChannel]}, {0, 0, 0, 0, 1}, width_, c_vectors_);
       b_vectors_ = Progression(c_vectors_.size(), filter_stride);
@@ -114,6 +127,8 @@ class DenseKernel {
   const PackedWeights<T>& weights_;
   Window<T> window_;
   OutputBox<T> output_;
+  const int64_t pairs_;  // in the window, if its channels are paired
+  Scratch<T> pair_storage_;
   std::vector<Step> steps_;
   Extents listed_{};
   Offsets a_rows_, c_rows_, b_vectors_, c_vectors_;
@@ -124,7 +139,8 @@ class DenseKernel {
 template <typename T>
 void DenseForward(const ConvProblem& problem, Lanes lanes, Workers workers) {
   const bool by_pixels = lanes == Lanes::kPixels;
-  const PackedWeights<T> weights(problem, lanes, workers);
+  PackedWeights<T> weights(problem, lanes, workers);
+  if (lanes == Lanes::kChannels && SuitsPairs(problem)) weights.PairChannels(workers);
   if (!weights.exact()) return DenseForward<T>(problem, Lanes::kChannels, workers);
   const bool far = Volume(problem.geometry.weights()) * sizeof(T) > kCachedWeightBytes;
   const int64_t least_pixels = (by_pixels ? 8 * kLanes<T> : kLeastPixels) * (far ? 2 : 1);

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "cpu/conv/pairs.h"
 #include "cpu/simd_intrinsics.h"
 
 namespace numr {
@@ -129,6 +130,25 @@ void PackedWeights<T>::PackPieces(const View& w, Workers workers) {
         for (int64_t c = 0; c < depth_; ++c, to += kLanes<T>)
           Store(to, LoadPieces(&dense[tap + VectorStart(c, channels, kPieceLanes<T>)], filter));
       }
+    }
+  });
+}
+
+template <typename T>
+void PackedWeights<T>::PairChannels(Workers workers) {
+  const View single = view_;
+  const Scratch<T> single_storage = std::exchange(storage_, {});
+  const int64_t vectors = CeilDiv(g_.out_channels, kLanes<T>), next = single.strides[kChannel];
+  depth_ = CeilDiv(depth_, 2), paired_ = true;
+  ReservePanels(kFilter, vectors);
+  ParallelRanges(workers.For(packed_ / 4), g_.groups * vectors, 1, [&](int64_t panel, int64_t end) {
+    for (float* to = view_.as<float>() + panel * view_.strides[kFilter]; panel < end; ++panel) {
+      ForEachTerm([&](int64_t pair, int64_t row, int64_t column) {
+        const float* const from = single.At({panel, 0, 2 * pair, row, column}).as<float>();
+        Store(to, Squeeze(Load(from),
+                          2 * pair + 1 < g_.in_channels ? Load(from + next) : Vec<float>{}));
+        to += kLanes<float>;
+      });
     }
   });
 }

@@ -17,6 +17,10 @@ class PackedWeights {
   // Axes that lie across the lanes count vectors.
   const View& view() const { return view_; }
 
+  // Turns panels of filters into ones with a term for each pair of channels (pairs.h).
+  void PairChannels(Workers workers);
+  bool paired() const { return paired_; }
+
   bool AreFinite() const;
 
   // False if pieces of channels have lost a weight to underflow.
@@ -51,7 +55,7 @@ class PackedWeights {
   View view_;
   int64_t depth_;  // terms per tap
   bool channels_inner_;
-  bool unpacked_ = false;
+  bool unpacked_ = false, paired_ = false;
   std::atomic<bool> exact_ = true;
   int64_t packed_ = 0;  // elements in the panels
   Scratch<T> storage_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/conv/pairs.h"
 #include "cpu/conv/slide.h"
 #include "cpu/conv/window.h"
 #include "cpu/simd_intrinsics.h"
@@ -52,10 +53,11 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
   };
   const bool spaced_columns = y_planar && problem.y.strides[kColumn] > 1;
 
-  const double by_channels = arithmetic(g.out_channels, channel_slowdown) +
-                             (g.out_channels < lane_count) * outputs * kCopy +
-                             moving(false, false, spaced_columns || g.out_channels < 4) +
-                             Volume(g.weights()) * kTranspose;
+  const double by_channels =
+      arithmetic(g.out_channels,
+                 channel_slowdown / (!for_weight_gradient && SuitsPairs(problem) ? 2 : 1)) +
+      (g.out_channels < lane_count) * outputs * kCopy +
+      moving(false, false, spaced_columns || g.out_channels < 4) + Volume(g.weights()) * kTranspose;
   const double by_groups =
       arithmetic(g.groups, kGroupSlowdown) + (g.out_channels - 1) * inputs * kCopy +
       moving(false, false, spaced_columns || (!y_planar && g.out_channels > 1));

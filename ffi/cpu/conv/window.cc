@@ -89,8 +89,8 @@ Window<T>::Window(const ConvGeometry& geometry, const View& input, const Extents
       size[axis] = axes_[axis - kRow].length;
     }
     const Extents strides = ScratchStrides<T>(size, planar);
-    const int64_t count = size[kImage] * strides[kImage] + kLanes<T>;
-    copy_ = View::Of(storage_.Reserve(count), strides);
+    copy_size_ = RoundUp(size[kImage] * strides[kImage] + kLanes<T>, 2 * kLanes<T>);
+    copy_ = View::Of(storage_.Reserve(copy_size_), strides);
   }
   steps_ = (aliases_ ? input : copy_).strides;
   for (int axis : {kRow, kColumn}) {
@@ -101,6 +101,12 @@ Window<T>::Window(const ConvGeometry& geometry, const View& input, const Extents
     if (along.reversed) std::ranges::reverse(layout.taps);
     steps_[axis] *= along.stride / layout.spacing;
   }
+}
+
+template <typename T>
+int64_t Window<T>::Clear() {
+  std::fill_n(copy_.as<T>(), copy_size_, T{});
+  return copy_size_;
 }
 
 template <typename T>

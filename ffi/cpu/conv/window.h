@@ -51,6 +51,9 @@ class Window {
   // Returns the place of the box's first output. It lasts until the next call.
   const T* Load(const Box& box);
 
+  // Makes the junk in a copy zero. Returns its elements, a whole number of pairs of vectors.
+  int64_t Clear();
+
  private:
   // A run of input elements, `Axis::spacing` apart, that one or more taps pass over.
   struct Segment {
@@ -72,6 +75,7 @@ class Window {
   Axis axes_[2];
   Extents steps_;
   View copy_{};
+  int64_t copy_size_ = 0;
   Scratch<T> storage_;
   std::vector<int64_t> padded_;  // describes the zeros that the copy now holds
 };
