@@ -149,3 +149,12 @@ def test_every_bit_pattern(dtype):
     for rows in (1, x.size // 32):
         check_sort(x.reshape(rows, -1), 1, descending=False)
         check_top_k(x.reshape(rows, -1), x.size // rows // 3, 1, "smallest")
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+@pytest.mark.parametrize("last", ["descending", "normal"])
+def test_short_rows_of_which_all_or_most_are_in_order(last, dtype):
+    orders = ["ascending", "constant", "descending"] * 10 + ["ascending", last]
+    x = np.stack([draw((600,), dtype, order, seed) for seed, order in enumerate(orders)])
+    check_sort(x, 1, descending=False)
+    check_top_k(x, 300, 1, "largest")

@@ -1,8 +1,8 @@
 // Chooses how to sort, and connects that algorithm to the input and outputs:
 //
 //   tiny problems         rank_sort       counting each element's rank
-//   short rows            lane_sort       a network, one row per SIMD lane
 //   rows in order         presorted       a copy
+//   short rows            lane_sort       a network, one row per SIMD lane
 //   few possible keys     counting_sort   a histogram
 //   few distinct values   hash_sort       a hash table of counts
 //   one frequent key      common_key      a split around it, and then as below
@@ -39,7 +39,7 @@ int TagBits(const SortProblem& problem) {
 }
 
 // A network's cost per element grows with the row, and is shared by as many rows as fill its lanes.
-bool SuitsLanes(const SortProblem& problem) {
+bool SuitsLanes(const SortProblem& problem, Workers workers) {
   // Where it meets the cell sorter's, for 32- and 64-bit words. One byte is soon cheaper to count.
   constexpr int64_t kLongestNarrow = kVectorBytes == 16 ? 256 : 4096;
   constexpr int64_t kLongestWide = kVectorBytes == 16 ? 32 : 16 * kVectorBytes;
@@ -49,8 +49,12 @@ bool SuitsLanes(const SortProblem& problem) {
   const int64_t longest = wide                       ? kLongestWide
                           : problem.dtype.bytes == 1 ? std::min(kLongestOfBytes, kLongestNarrow)
                                                      : kLongestNarrow;
-  const bool filled = 4 * problem.shape.rows() >= 3 * RoundUp(problem.shape.rows(), lanes);
-  return problem.shape.length <= (filled ? longest : std::min<int64_t>(longest, 128));
+  const int64_t rows = problem.shape.rows();
+  const bool filled = 4 * rows >= 3 * RoundUp(rows, lanes);
+  const bool idles_workers = 4 * rows < 3 * lanes * workers.count();
+  return problem.shape.length <= (!filled         ? std::min<int64_t>(longest, 128)
+                                  : idles_workers ? longest / 2
+                                                  : longest);
 }
 
 // Turns sorted words into the outputs from `offset` on. `shape` is that of the words.
@@ -154,6 +158,7 @@ class WordSorter {
 class Sorter {
  public:
   void SortShortRows(const SortProblem& problem) {
+    if (SortIfAllPresorted(problem)) return;
     const KeyCodec codec(problem.dtype, problem.order,
                          Survey::Of(problem.input, problem.shape.size()));
     // Beside a short row's tag, 32 bits hold enough of any key to make ties rare.
@@ -193,6 +198,15 @@ class Sorter {
   }
 
  private:
+  static bool SortIfAllPresorted(const SortProblem& problem) {
+    constexpr int64_t kShortestRow = 512;  // whose network takes several times as long as a look
+    if (problem.shape.length < kShortestRow || problem.shape.inner > 1) return false;
+    for (int64_t row = 0; row < problem.shape.outer; ++row) {
+      if (!SortIfPresorted(problem.Slabs(row, 1), Workers())) return false;
+    }
+    return true;
+  }
+
   void SortRow(const SortProblem& problem, Workers workers) {
     if (SortIfPresorted(problem, workers)) return;
     const int64_t length = problem.shape.length;
@@ -240,7 +254,7 @@ void Sort(const SortProblem& problem, const Workers& available) {
   const auto [outer, length, inner] = problem.shape;
   const Workers workers = available.For(problem.shape.size() * kCyclesPerElement);
   std::vector<Sorter> sorters(workers.count());
-  const bool short_rows = SuitsLanes(problem);
+  const bool short_rows = SuitsLanes(problem, workers);
 
   // A few long rows each get all the workers, unless they divide evenly among them. Along a leading
   // axis that also bounds the scratch memory, as every row in work needs copies.
