@@ -6,6 +6,7 @@
 #include <numeric>
 #include <vector>
 
+#include "common/hash.h"
 #include "cpu/memory.h"
 #include "cpu/sort/common_key.h"
 #include "cpu/sort/key_codec.h"
@@ -79,11 +80,6 @@ class alignas(kCacheLineBytes) Counter {
   }
 
  private:
-  static uint32_t Hash(Bits bits) {
-    const uint32_t folded = uint32_t(bits) + uint32_t(uint64_t{bits} >> 32) * 0x85ebca6b;
-    return (folded ^ folded >> 15) * 0x9e3779b1;
-  }
-
   bool Insert(Slot entry) {
     size_t at = Hash(entry.bits) >> shift_;
     for (int probe = 0; probe < kLongestProbe; ++probe, at = (at + 1) & (slots_.size() - 1)) {

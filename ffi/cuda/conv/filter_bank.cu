@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads, kLeastResident)
     const Sweep::Comb comb = s.CombAt<T>(number);
     int first;
     if (!s.along.Locate(place.along, comb.first_tap, first)) continue;
-    const uint32_t mask = s.InputMask(first) & ((1u << (kStrip + comb.taps - 1)) - 1);
+    const uint32_t mask = s.InputMask(first, comb);
     const auto* x =
         arrays.x + items.of[0] * s.x.image + group * s.x.group + int64_t{first} * s.x.along;
     VisitTaps<T>(comb.taps, [&]<int kTaps>() {

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kBlock, T::kLeastResident)
     const Sweep::Comb comb = s.CombAt<T>(number);
     int first;
     if (!s.along.Locate(place.along, comb.first_tap, first)) continue;
-    const uint32_t mask = s.InputMask(first) & ((1u << (kStrip + comb.taps - 1)) - 1);
+    const uint32_t mask = s.InputMask(first, comb);
     const auto* const comb_x = x + int64_t{first} * s.x.along;
     const auto* const comb_w = w + comb.first_tap * s.w.along;
     VisitTaps<T>(comb.taps, [&]<int kTaps>() {

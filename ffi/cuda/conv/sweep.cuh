@@ -103,6 +103,11 @@ struct Sweep {
     return (1u << steps_to(along.input)) - (1u << steps_to(0));
   }
 
+  // Those of them that a whole strip reads through a comb.
+  NUMR_DEVICE uint32_t InputMask(int first, Comb comb) const {
+    return InputMask(first) & ((1u << (kStrip + comb.taps - 1)) - 1);
+  }
+
   struct Place {
     int across, along, rest;  // of the strip's first output
   };

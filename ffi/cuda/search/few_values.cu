@@ -2,6 +2,7 @@
 // in shared memory, and then adds those to one table for all. A second launch ranks its entries by
 // comparing all pairs. Either gives up, and leaves the row to the sort, if there are too many
 // values or if two patterns tie, since only a stable sort knows which came first.
+#include "common/hash.h"
 #include "cuda/search/unique.cuh"
 
 namespace numr {
@@ -16,10 +17,7 @@ constexpr int64_t kShortestRow = 1 << 21;  // whose sort takes much longer than 
 // It starts as zeros. A zero marks an empty slot, so that pattern has a count after the others.
 template <typename Bits>
 struct Counts {
-  NUMR_DEVICE static int Home(Bits bits) {
-    const uint32_t folded = uint32_t(bits) + uint32_t(uint64_t{bits} >> 32) * 0x85eb'ca6b;
-    return (folded ^ folded >> 15) * 0x9e37'79b1 >> (32 - kSlotBits);
-  }
+  NUMR_DEVICE static int Home(Bits bits) { return Hash(bits) >> (32 - kSlotBits); }
 
   // Returns false unless the pattern has a slot. No thread may be inserting.
   NUMR_DEVICE bool Increment(Bits bits) {

@@ -1,7 +1,5 @@
 // A thread writes 16 bytes at a time. Where those lie within one run of the innermost axis, it
 // loads each operand as one pack or one element. Otherwise it steps from element to element.
-#include <limits>
-
 #include "common/search_problems.h"
 #include "cuda/indexing.cuh"
 
