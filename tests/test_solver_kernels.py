@@ -172,7 +172,8 @@ def test_small_products(seed):
     a, b = normal(*a_batch, rows, terms, dtype=dtype), normal(*b_batch, terms, columns, dtype=dtype)
     operands = (jax.numpy.array(x.mT if flip else x) for x, flip in ((a, flip_a), (b, flip_b)))
     (product,) = multiply(*operands, transposed_a=flip_a, transposed_b=flip_b)
-    np.testing.assert_allclose(product, wide(a) @ wide(b), atol=200 * np.finfo(dtype).eps)
+    bound = 50 * np.finfo(dtype).eps * max(terms / 16, 1)
+    np.testing.assert_allclose(product, wide(a) @ wide(b), atol=bound)
 
 
 @pytest.mark.parametrize(("n", "sides"), [(200, 1), (200, 3)])
