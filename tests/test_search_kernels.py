@@ -218,6 +218,20 @@ def test_bincount(count, length, dtype):
         assert (abs(as_numbers(np.asarray(result)) - exact) <= summing + rounding).all()
 
 
+@pytest.mark.parametrize("crowded", [-5, 0, 150_000, 199_999, 200_000])
+def test_a_crowded_bin_among_more_bins_than_ids(crowded):
+    rng, length = np.random.default_rng(0), 200_000
+    x = np.where(rng.random(90_001) < 0.6, crowded, rng.integers(0, length, 90_001))
+    weights = rng.integers(-9, 9, len(x)).astype(np.float64)
+    x[-1], weights[-1] = 77, np.nan  # which stays in its own bin
+    assert_identical(nx.bincount(x, length=length), np.bincount(x.clip(0), None, length)[:length])
+    expected = np.bincount(x.clip(0), weights, length)[:length]
+    for dtype in ("float32", "float64"):
+        np.testing.assert_array_equal(
+            nx.bincount(x, weights.astype(dtype), length=length), expected
+        )
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("repeats", [1, 100])
 def test_each_bin_has_its_own_range_and_special_values(repeats, dtype):

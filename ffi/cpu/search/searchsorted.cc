@@ -1,7 +1,5 @@
 // Consecutive queries that share a table form one run, so a table that a whole batch shares is
 // prepared once. Very short runs are searched many at a time. table_search.cc has the algorithms.
-#include <bit>
-
 #include "common/search_problems.h"
 #include "common/shapes.h"
 #include "cpu/parallel.h"
@@ -13,7 +11,7 @@ namespace {
 template <typename Int>
 void SearchAs(const SearchProblem& problem, const Broadcast& batch, Workers workers) {
   const int64_t run = batch.Run(1), runs = batch.size() / run;
-  const int64_t cycles = run * (4 + std::bit_width(uint64_t(problem.sorted_length))) + 50;
+  const int64_t cycles = TableSearch<Int>::Cycles(problem.sorted_length, run);
   const Int* const queries = problem.queries.as<Int>();
   const auto table_at = [&](int64_t table, int64_t sorter) -> Table<Int> {
     return {problem.dtype, problem.table.as<Int>() + table * problem.table_length,

@@ -5,7 +5,8 @@
 //   directory gives. One vector comparison from there usually finds the answer, so a query costs
 //   two cache misses, not log n. Sorted queries make both sequential.
 // - Bisection, for few queries and those that fell in a crowded cell: a whole block descends in
-//   step without branches, so that its cache misses overlap. The table is read in place.
+//   step without branches, so that its cache misses overlap. The table is read in place, and one
+//   vector comparison can take the last four steps.
 #include "cpu/search/table_search.h"
 
 #include <algorithm>
@@ -18,7 +19,7 @@
 namespace numr {
 namespace {
 
-// How many entries from the start of its cell a query is compared with.
+// How many adjacent entries a query is compared with at once.
 constexpr int kWindow = 16;
 // The directory's range leaves out this share of the entries at each end and beside zero. Outliers
 // and tiny floats would otherwise stretch it over many empty cells.
@@ -36,6 +37,16 @@ void ToKeys(DType dtype, const Int* elements, int64_t count, WideKey<Int>* keys)
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) keys[i] = order.Distinct(elements[i]);
   }
+}
+
+// How many of the window's keys, which `load(offset)` gives a vector at a time, are below `query`.
+template <typename Key, typename LoadKeys>
+NUMR_INLINE uint64_t CountInWindow(Key query, LoadKeys load) {
+  uint64_t below = 0;
+  Unroll<kWindow / kLanes<Key>>([&](auto j) NUMR_INLINE_LAMBDA {
+    below += std::popcount(GreaterBits(Splat(query), load(j * kLanes<Key>)));
+  });
+  return below;
 }
 
 }  // namespace
@@ -76,25 +87,25 @@ void TableSearch<Int>::ReadKeys(int64_t count, PositionOf position_of, Key* keys
 }
 
 template <typename Int>
-auto TableSearch<Int>::Choose(int64_t length, int64_t queries) -> Method {
-  // Rough costs in cycles. The keys and the directory must also stay within the scratch allowance.
+auto TableSearch<Int>::Choose(int64_t length, int64_t queries) -> Choice {
+  // The keys and the directory must also stay within the scratch allowance.
   const int64_t steps = std::bit_width(uint64_t(length));
   const int64_t bisection = 5 * queries * steps / 2;
   const int64_t directory = 5 * queries + 3 * length + 500;
   const int64_t compare_all =
-      length > 1024
-          ? bisection
-          : std::max<int64_t>(queries, 2 * kLanes<Key>) * length / kLanes<Key> * 2 / 3 + 150;
+      length > 1024 ? bisection
+                    : RoundUp(queries, 4 * kLanes<Key>) * length / kLanes<Key> * 2 / 3 + 150;
   const bool fits =
       length < std::numeric_limits<int32_t>::max() - kWindow &&
       length * (sizeof(Key) + 4) <= 2 * ((length + queries) * sizeof(Int) + queries * 4);
-  if (compare_all < std::min(directory, bisection)) return Method::kCompareAll;
-  return fits && directory < bisection ? Method::kDirectory : Method::kBisection;
+  if (compare_all < std::min(directory, bisection)) return {Method::kCompareAll, compare_all};
+  if (fits && directory < bisection) return {Method::kDirectory, directory};
+  return {Method::kBisection, bisection};
 }
 
 template <typename Int>
 bool TableSearch<Int>::SuitsSearchTables(int64_t length, int64_t queries) {
-  return queries <= kQueryBlock / 4 && Choose(length, queries) == Method::kBisection;
+  return queries <= kQueryBlock / 4 && Choose(length, queries).method == Method::kBisection;
 }
 
 template <typename Int>
@@ -112,7 +123,7 @@ void TableSearch<Int>::Prepare(const Table<Int>& table, int64_t queries, Workers
   const int64_t length = table.length;
   table_ = table;
   offsets_ = nullptr;
-  method_ = Choose(length, queries);
+  method_ = Choose(length, queries).method;
   if (method_ == Method::kBisection) return;
 
   keys_ = key_storage_.Reserve(length + kWindow);
@@ -223,11 +234,8 @@ void TableSearch<Int>::LookUp(const Key* queries, int64_t count, Key* positions)
   uint64_t any_full = 0;
 #pragma GCC unroll 2
   for (int64_t i = 0; i < count; ++i) {
-    const Vec<Key> query = Splat(queries[i]);
-    uint64_t below = 0;
-    Unroll<kWindow / kLanes<Key>>([&](auto j) NUMR_INLINE_LAMBDA {
-      below += std::popcount(GreaterBits(query, Load(keys + starts[i] + j * kLanes<Key>)));
-    });
+    const uint64_t below =
+        CountInWindow(queries[i], [&](int offset) { return Load(keys + starts[i] + offset); });
     positions[i] = starts[i] + below;
     any_full |= below;
   }
@@ -252,7 +260,9 @@ void TableSearch<Int>::Bisect(const Key* queries, int64_t count, Position* posit
   Key probes[kQueryBlock];
   std::fill_n(positions, count, 0);
   // Each answer lies in [position, position + size].
-  for (int64_t size = table_.length; size > 0; size /= 2) {
+  // Making keys of a whole window costs more than four steps if they are wide.
+  const bool windowed = sizeof(Int) < 8 && !table_.sorter && table_.length >= kWindow;
+  for (int64_t size = table_.length; size > (windowed ? kWindow : 0); size /= 2) {
     const Position step = size - size / 2;
     const auto probe = [=](int64_t i) { return positions[i] + step - 1; };
     if (method_ == Method::kDirectory) {
@@ -263,6 +273,21 @@ void TableSearch<Int>::Bisect(const Key* queries, int64_t count, Position* posit
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) positions[i] += step & -Position(probes[i] < queries[i]);
   }
+  if (!windowed) return;
+  const KeyOrder<Int> order(table_.dtype, {});
+  const Position last_start = table_.length - kWindow;
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) positions[i] = Min(positions[i], last_start);
+  const auto finish = [=, entries = table_.entries, offsets = offsets_](auto keys_of) {
+    for (int64_t i = 0; i < count; ++i) {
+      const Int* const window = entries + (offsets ? offsets[i].entries : 0) + positions[i];
+      positions[i] += CountInWindow(queries[i], [&](int offset) NUMR_INLINE_LAMBDA {
+        return Widen<Key>(keys_of(Load<Int, kLanes<Key>>(window + offset)));
+      });
+    }
+  };
+  order.merges() ? finish([order](auto bits) { return order.Merged(bits); })
+                 : finish([order](auto bits) { return order.Distinct(bits); });
 }
 
 template <typename Int>

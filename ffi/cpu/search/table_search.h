@@ -35,6 +35,11 @@ class TableSearch {
   void Search(const Int* queries, int64_t count, bool right, Output positions,
               Workers workers) const;
 
+  // What Prepare and Search take on one worker, roughly.
+  static int64_t Cycles(int64_t length, int64_t queries) {
+    return Choose(length, queries).cycles + 8 * queries + 50;
+  }
+
   // Whether tables that get so few queries are best searched together, by SearchTables.
   static bool SuitsSearchTables(int64_t length, int64_t queries);
 
@@ -54,7 +59,11 @@ class TableSearch {
     uint32_t operator()(Key key) const;
   };
 
-  static Method Choose(int64_t length, int64_t queries);
+  struct Choice {
+    Method method;
+    int64_t cycles;  // roughly
+  };
+  static Choice Choose(int64_t length, int64_t queries);
   template <typename PositionOf>
   void ReadKeys(int64_t count, PositionOf position_of, Key* keys) const;
   void BuildDirectory(Workers workers);
