@@ -60,6 +60,10 @@ class Geometry(NamedTuple):
         taps = (self.rows.taps, self.columns.taps)
         return (*taps, channels, filters) if self.w_channels_last else (filters, channels, *taps)
 
+    @property
+    def is_1d(self) -> bool:
+        return self.rows == Axis(1, 1)
+
     def as_attribute(self) -> tuple[int, ...]:
         """The order is that of `Attributes` in ffi/handlers/conv.cc."""
         return (
@@ -74,7 +78,7 @@ class Geometry(NamedTuple):
         names = [last if is_last else first for is_last, last, first in layouts]
         rows = [name.index("H") for name in names]
         # As a single row, a 1-D convolution can get a slower kernel from cuDNN.
-        flat = self.rows == Axis(1, 1)
+        flat = self.is_1d
         axes = [self.columns] if flat else [self.rows, self.columns]
         y = lax.conv_general_dilated(
             x.squeeze(rows[0]) if flat else x,

@@ -86,6 +86,12 @@ def _per_channel(bias: jax.Array, geometry: Geometry) -> jax.Array:
     return bias[..., None, None, :] if geometry.y_channels_last else bias[..., None, None]
 
 
+def _add_bias(y: jax.Array, bias: jax.Array, geometry: Geometry) -> jax.Array:
+    """XLA fuses a bias into cuDNN's call only if it is added in the convolution's own shape."""
+    row = [0 if geometry.y_channels_last else 1] * geometry.is_1d
+    return lax.expand_dims(y.squeeze(row) + _per_channel(bias, geometry).squeeze(row), row)
+
+
 def _results(name: str, *_: Core, geometry: Geometry, dtype: np.dtype, **__: Any) -> list[Core]:
     return [Core(getattr(geometry, f"{name}_shape"), dtype)]
 
@@ -159,7 +165,7 @@ def _stock(
     if name == "y":
         # A result wider than its operands would keep cuDNN from its half-precision kernels.
         y = conv(arrays["x"], arrays["w"])[0]
-        return [(y + _per_channel(bias[0].astype(work), geometry) if bias else y).astype(dtype)]
+        return [(_add_bias(y, bias[0].astype(work), geometry) if bias else y).astype(dtype)]
     shape = (1, *geometry.x_shape) if name == "x" else geometry.w_shape
     unknown = jnp.zeros_like(arrays["y"], shape=shape)
     linear = (lambda x: conv(x, arrays["w"])) if name == "x" else partial(conv, arrays["x"])
