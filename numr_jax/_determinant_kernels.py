@@ -38,10 +38,23 @@ def determinant(a: jax.Array, *pivots: jax.Array) -> jax.Array:
     return _compute(a, *pivots, value=True).value
 
 
-def scaled_determinant(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The determinant's mantissa and binary exponent."""
-    parts = _compute(a, mantissa=True, exponent=True)
-    return parts.mantissa, parts.exponent
+@jax.custom_jvp
+def log_determinant(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The determinant's sign, and the logarithm of its size."""
+    return _sign_and_logarithm(_compute(a, mantissa=True, exponent=True))
+
+
+def _sign_and_logarithm(parts: _Parts) -> tuple[jax.Array, jax.Array]:
+    logarithm = jnp.log(jnp.abs(parts.mantissa)) + parts.exponent * np.log(2).item()
+    return jnp.sign(parts.mantissa), logarithm
+
+
+@log_determinant.defjvp
+def _differentiate_logarithm(operands: Arrays, tangents: Arrays) -> Any:
+    """By way of the mantissa, a Hessian would have two more terms, which cancel."""
+    parts = _compute(*operands, mantissa=True, exponent=True, inverse=True)
+    sign, logarithm = _sign_and_logarithm(parts)
+    return (sign, logarithm), (jnp.zeros_like(sign), (parts.inverse * tangents[0]).sum((-2, -1)))
 
 
 def signed_diagonal(lu: jax.Array, pivots: jax.Array) -> jax.Array:
@@ -143,11 +156,15 @@ def _cofactors(a: jax.Array) -> jax.Array:
         a = _times_power_of_two(a, -exponents[-1])
     lift, u, v = _lift(lax.stop_gradient(a))
     b = _compute(a + lift, mantissa=True, exponent=True, inverse=True)
-    left, right = matmul(b.inverse, v), matmul(u.mT, b.inverse)
-    m = constant_like(np.eye(_EXPANDED), a) - matmul(left.mT, u)
-    small = _expanded_cofactors(m)
-    det_m = (m * small)[..., :1, :].sum(-1, keepdims=True)
-    scaled = det_m * b.inverse + matmul(matmul(left, small), right)
+
+    def corrected(inverse: jax.Array) -> jax.Array:
+        left, right = matmul(inverse, v), matmul(u, inverse, transposed_a=True)
+        m = constant_like(np.eye(_EXPANDED), a) - matmul(left, u, transposed_a=True)
+        small = _expanded_cofactors(m)
+        det_m = (m * small)[..., :1, :].sum(-1, keepdims=True)
+        return det_m * inverse + matmul(matmul(left, small), right)
+
+    scaled = lax.cond(u.any(), corrected, lambda inverse: inverse, b.inverse)
     others = sum(e.sum((-2, -1), keepdims=True) - e for e in exponents)
     return _times_power_of_two(
         b.mantissa[..., None, None] * scaled, b.exponent[..., None, None] + others
@@ -171,7 +188,9 @@ def _differentiate(
         value=(parts.cofactors * da).sum((-2, -1)) if want.value else None,
         mantissa=parts.mantissa * (parts.inverse * da).sum((-2, -1)) if want.mantissa else None,
         cofactors=jax.jvp(_cofactors, [a], [da])[1] if want.cofactors else None,
-        inverse=-matmul(matmul(parts.inverse, da.mT), parts.inverse) if want.inverse else None,
+        inverse=-matmul(matmul(parts.inverse, da, transposed_b=True), parts.inverse)
+        if want.inverse
+        else None,
     )
 
 

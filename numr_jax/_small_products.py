@@ -17,13 +17,15 @@ _TINY_SIDE = 16
 _LARGEST_SIDE = 64  # beyond which XLA's library repays its set-up
 
 
-def matmul(a: jax.Array, b: jax.Array, transposed_a: bool = False) -> jax.Array:
+def matmul(
+    a: jax.Array, b: jax.Array, transposed_a: bool = False, transposed_b: bool = False
+) -> jax.Array:
     """For real or complex matrices of any size."""
     small = _sides_within(0, _TINY_SIDE, a, b) or _sides_within(_TINY_SIDE, _LARGEST_SIDE, a, b)
     # XLA does well with a vector, and with a shared operand, which makes it one large product.
-    if small and b.shape[-1] > 1 and a.shape[:-2] == b.shape[:-2]:
-        return multiply(a, b, transposed_a=transposed_a, transposed_b=False)[0]
-    return jnp.matmul(_orient(a, transposed_a), b, precision="highest")
+    if small and b.shape[-1 - transposed_b] > 1 and a.shape[:-2] == b.shape[:-2]:
+        return multiply(a, b, transposed_a=transposed_a, transposed_b=transposed_b)[0]
+    return jnp.matmul(_orient(a, transposed_a), _orient(b, transposed_b), precision="highest")
 
 
 def _sides_within(least: int, most: int, *matrices: jax.Array) -> bool:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from numr_jax import _solver_kernels as kernels
 from numr_jax._arguments import as_array, broadcasts
-from numr_jax._determinant_kernels import determinant, scaled_determinant, signed_diagonal
+from numr_jax._determinant_kernels import determinant, log_determinant, signed_diagonal
 from numr_jax._library import load_lapack
 from numr_jax._weak_types import weak_if_all
 
@@ -228,9 +228,7 @@ def slogdet(a: ArrayLike, *, method: str | None = None) -> SlogdetResult:
         return SlogdetResult(*jnp.linalg.slogdet(a, method=method))
     if method not in (None, "lu"):
         return SlogdetResult(*map(restore, jnp.linalg.slogdet(a, method=method)))
-    mantissa, exponent = scaled_determinant(a)
-    logarithm = jnp.log(jnp.abs(mantissa)) + exponent * np.log(2).item()
-    return SlogdetResult(restore(jnp.sign(mantissa)), restore(logarithm))
+    return SlogdetResult(*map(restore, log_determinant(a)))
 
 
 @partial(jax.jit, static_argnames=("upper", "symmetrize_input"))

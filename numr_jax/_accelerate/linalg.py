@@ -13,6 +13,7 @@ from numr_jax._solvers import apply_lu_permutation, cholesky, lu_factor, solve_t
 # Where a kernel draws level with stock JAX inside a loop.
 LEAST_FACTORED = 100  # elements
 _LEAST_SUBSTITUTED = 1024  # products
+_WIDE = 8  # right sides for each row
 _LARGEST_MULTIPLIED = 12  # side
 _LEAST_MATRICES = 512  # in a batch of products
 _LEAST_TERMS = 4  # in each element of a product; XLA writes shorter sums out
@@ -98,6 +99,10 @@ def replace_triangular_solve(
     def native(a: jax.Array, b: jax.Array) -> list[jax.Array]:
         if b.ndim < a.ndim:
             return [solve_triangular(a, b[..., None], trans, lower, unit_diagonal)[..., 0]]
+        if left_side and volume(b.shape[-1:]) > _WIDE * volume(a.shape[-1:]):
+            # Column by column, as BLAS takes them: they mostly come from a vmap or a transpose.
+            x = solve_triangular(a[..., None, :, :], b.mT[..., None], trans, lower, unit_diagonal)
+            return [x[..., 0].mT]
         x = solve_triangular(a, b if left_side else b.mT, trans, lower, unit_diagonal)
         return [x if left_side else x.mT]
 

@@ -69,9 +69,7 @@ class MatrixSolver {
     const T* const b = (p.b + b_item * n * sides).template as<T>();
     T* const x = p.x.as<T>() + first * n * sides;
     const T one = p.cofactors ? determinant.TakeRoot(n)[0] : 1;
-    const auto solve = [&, pivots = pivots](int64_t column, int64_t width, T* block,
-                                            int64_t stride) {
-      ReadColumns(b, one, n, sides, column, width, block, stride);
+    const auto solve = [&, pivots = pivots](T* block, int64_t width, int64_t stride) {
       ApplyFactors(p, factors, pivots, n, block, stride,
                    [&](Matrix<const T> triangle, bool lower, bool unit) {
                      if (stride == 1) return SubstituteVector(triangle, n, lower, unit, block);
@@ -86,21 +84,29 @@ class MatrixSolver {
     const bool large = regime == Size::kLarge;
     const int64_t widest = large ? kLapackBlockColumns : kBlockBytes / sizeof(T);
     if (total == 1 || (run == 1 && (large || (regime == Size::kSmall && total <= widest)))) {
-      solve(0, total, x, total);
+      ReadColumns(b, one, n, sides, 0, total, x, total);
+      solve(x, total, total);
     } else {
       const Workers team = large ? Workers() : workers.For(total * n * (n + 16) / (2 * kLanes<T>));
-      const int64_t lines = CeilDiv(total, kLine<T>);
-      const Chunks blocks{lines, std::min(lines, RoundUp(CeilDiv(total, widest), team.count()))};
+      // Items with a few columns each are transposed as one matrix, which mixes their columns.
+      const bool mixed = sides == 1 || (run >= kLine<T> && sides <= kLine<T>);
+      const int64_t pieces = mixed ? sides : 1, unit = pieces * kLine<T>;  // of a row of the block
+      const int64_t units = CeilDiv(total, unit);
+      const Chunks blocks{units, std::min(units, RoundUp(CeilDiv(total, widest), team.count()))};
       ParallelRanges(team, blocks.count, 1, [&](int64_t begin, int64_t end) {
-        const int64_t stride = PaddedStride<T>(blocks.Size(0) * kLine<T>);
         Scratch<T> storage;
-        T* const block = storage.Reserve(n * stride);
+        T* const block = storage.Reserve(n * pieces * PaddedStride<T>(blocks.Size(0) * kLine<T>));
         for (int64_t i = begin; i < end; ++i) {
-          const int64_t column = blocks.Begin(i) * kLine<T>;
-          const int64_t width = std::min(blocks.Size(i) * kLine<T>, total - column);
-          ClearPadding(block, stride, n, width);
-          solve(column, width, block, stride);
-          WriteColumns(block, stride, n, sides, column, width, x);
+          const int64_t column = blocks.Begin(i) * unit;
+          const int64_t width = std::min(blocks.Size(i) * unit, total - column) / pieces;
+          const int64_t pitch = PaddedStride<T>(width);
+          ClearPadding(block, pitch, n * pieces, width);
+          if (pieces > 1) ClearPadding(block, pitch, n * pieces, pitch);
+          mixed ? Transpose(b + column * n, n * sides, width, n * sides, block, pitch)
+                : ReadColumns(b, one, n, sides, column, width, block, pitch);
+          solve(block, (pieces - 1) * pitch + width, pieces * pitch);
+          mixed ? Transpose(block, pitch, n * sides, width, x + column * n, n * sides)
+                : WriteColumns(block, pitch, n, sides, column, width, x);
         }
       });
     }
@@ -197,8 +203,6 @@ class MatrixSolver {
       for (int64_t j = 0; j < width; ++j) block[(first + j) * stride + j] = one;
     } else if (stride == sides && width == sides && first == 0) {
       std::copy_n(b, n * width, block);
-    } else if (sides == 1) {
-      Transpose(b + first * n, n, width, n, block, stride);
     } else {
       ForEachItem(n, sides, first, width, [&](int64_t from, int64_t to, int64_t count) {
         CopyMatrix(Input::Of(b + from), sides, n, count, Output::Of(block + to), stride);
@@ -208,7 +212,6 @@ class MatrixSolver {
 
   static void WriteColumns(const T* block, int64_t stride, int64_t n, int64_t sides, int64_t first,
                            int64_t width, T* x) {
-    if (sides == 1) return Transpose(block, stride, n, width, x + first * n, n);
     ForEachItem(n, sides, first, width, [&](int64_t to, int64_t from, int64_t count) {
       CopyMatrix(Input::Of(block + from), stride, n, count, Output::Of(x + to), sides);
     });

@@ -31,9 +31,12 @@ class LaneGroup {
       return Transpose(array.as<T>() + starts_[operand] * size, inner_.strides[operand] * size,
                        kLanes<T>, size, to, kLanes<T>);
     }
-    for (int lane = 0; lane < kLanes<T>; ++lane) {
-      const T* const from = array.as<T>() + Item(operand, lane) * size;
-      for (int64_t i = 0; i < size; ++i) to[i * kLanes<T> + lane] = from[i];
+    for (int64_t lane = 0, run; lane < kLanes<T>; lane += run) {
+      const bool spare = lane >= count;
+      run = spare ? kLanes<T> - lane
+                  : std::min(count - lane, inner_.size - (first + lane) % inner_.size);
+      Transpose(array.as<T>() + Item(operand, lane) * size,
+                spare ? 0 : inner_.strides[operand] * size, run, size, to + lane, kLanes<T>);
     }
   }
 
