@@ -93,13 +93,14 @@ PROGRAMS = {
     "cho_solve": (
         lambda a, b: linalg.cho_solve(linalg.cho_factor(a + a.T), b),
         positive(11),
-        normal(11, 9),
+        normal(11, 17),
     ),
     "from the right": (
         partial(lax.linalg.triangular_solve, lower=True, transpose_a=True),
         positive(10),
-        normal(9, 10),
+        normal(20, 10),
     ),
+    "many right sides": (partial(linalg.solve_triangular, trans=1), positive(5), normal(5, 99)),
 }
 every_program = pytest.mark.parametrize("name", PROGRAMS)
 

@@ -181,6 +181,13 @@ def test_a_large_matrix_that_a_batch_shares(n, sides):
     check_solve(normal(n, n), normal(1100, n, sides))
 
 
+@both_dtypes
+@pytest.mark.parametrize(("items", "sides"), [(15, 5), (16, 5), (33, 2), (50, 16), (500, 3)])
+@pytest.mark.parametrize("n", [1, 6, 70])
+def test_a_few_right_sides_for_each_item_that_shares_a_matrix(n, items, sides, dtype):
+    check_solve(normal(2, 1, n, n, dtype=dtype), normal(2, items, n, sides, dtype=dtype, seed=1))
+
+
 def test_through_lapack():
     n = _LARGEST_WITHOUT_LAPACK + 1
     a, b = normal(n, n, dtype="f4"), normal(n, 3, dtype="f4", seed=1)

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numr_jax._accelerate.replacement import Replacement, require_native, volume
+from numr_jax._accelerate.replacement import Replacement, default_platform, require_native, volume
 from numr_jax._small_products import multiply
 from numr_jax._solvers import apply_lu_permutation, cholesky, lu_factor, solve_triangular
 
 # Where a kernel draws level with stock JAX inside a loop.
 LEAST_FACTORED = 100  # elements
-_LEAST_SUBSTITUTED = 1024  # products
+_LEAST_SUBSTITUTED = 2048  # products
 _WIDE = 8  # right sides for each row
 _LARGEST_MULTIPLIED = 12  # side
 _LEAST_MATRICES = 512  # in a batch of products
@@ -95,18 +95,20 @@ def replace_triangular_solve(
 ) -> Replacement:
     require_native(a, floats=True)
     trans = int(transpose_a == left_side)  # x a = b is a' x' = b'
+    # Many right sides mostly come from a vmap or a transpose, and so lie as BLAS takes them.
+    is_wide = volume(b.shape[-1:]) > _WIDE * volume(a.shape[-1:])
+    by_columns = left_side and is_wide and default_platform() == "cpu"
 
     def native(a: jax.Array, b: jax.Array) -> list[jax.Array]:
         if b.ndim < a.ndim:
             return [solve_triangular(a, b[..., None], trans, lower, unit_diagonal)[..., 0]]
-        if left_side and volume(b.shape[-1:]) > _WIDE * volume(a.shape[-1:]):
-            # Column by column, as BLAS takes them: they mostly come from a vmap or a transpose.
+        if by_columns:
             x = solve_triangular(a[..., None, :, :], b.mT[..., None], trans, lower, unit_diagonal)
             return [x[..., 0].mT]
         x = solve_triangular(a, b if left_side else b.mT, trans, lower, unit_diagonal)
         return [x if left_side else x.mT]
 
     # Stock JAX calls BLAS once for each matrix, which costs about as much as this many products.
-    per_matrix = _LEAST_SUBSTITUTED / 4
+    per_matrix = _LEAST_SUBSTITUTED / 16
     work = volume(b.shape) * volume(a.shape[-1:]) + volume(a.shape[:-2]) * per_matrix
     return Replacement(native, work / _LEAST_SUBSTITUTED)

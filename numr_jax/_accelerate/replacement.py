@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.export import is_symbolic_dim
 
 from numr_jax._arguments import NATIVE_DTYPES, is_native_float
@@ -32,3 +33,8 @@ def require_native(*avals: Any, floats: bool = False) -> None:
     for aval in avals:
         if not (is_native_float(aval.dtype) if floats else aval.dtype in NATIVE_DTYPES):
             raise Declined(f"there is no kernel for {aval.dtype}")
+
+
+def default_platform() -> str:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return getattr(device, "platform", device) or jax.default_backend()

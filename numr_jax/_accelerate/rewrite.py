@@ -18,7 +18,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from numr_jax._accelerate import convolution, linalg, ordering, wholes
 from numr_jax._accelerate.deferred import defer
-from numr_jax._accelerate.replacement import Replacement
+from numr_jax._accelerate.replacement import Replacement, default_platform
 from numr_jax._accelerate.report import Finding
 from numr_jax._accelerate.static import join, trace
 from numr_jax._cuda import Declined
@@ -73,7 +73,7 @@ class _Rewriter:
         self._beside_solvers = beside_solvers
         self._rules = _RULES | ({"dot_general": linalg.replace_dot} if beside_solvers else {})
         self._call_rewritten = partial(call_rewritten, beside_solvers)
-        self._platform = _default_platform()
+        self._platform = default_platform()
         self._rewrite_jaxpr = functools.cache(self._rewrite_jaxpr)  # type: ignore[method-assign]
 
     def rewrite(self, value: Any) -> tuple[Any, list[Finding]]:
@@ -219,8 +219,3 @@ def _finding(name: str, eqn: JaxprEqn, reason: str | None) -> Finding:
 
 def _source(eqn: JaxprEqn) -> str:
     return os.path.basename(source_info_util.summarize(eqn.source_info).split(" (")[0])
-
-
-def _default_platform() -> str:
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return getattr(device, "platform", device) or jax.default_backend()
