@@ -82,6 +82,14 @@ def test_a_dense_1d_layer_is_the_operation_that_lax_emits(as_if_on_a_gpu):
     assert ours.split("->")[0] == stock.split("->")[0]
 
 
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_dense_layers_bias_is_added_in_its_own_shape(rank, as_if_on_a_gpu):
+    inputs = floats(2, 22, *[50] * rank), floats(130, 22, *[3] * rank), floats(130)
+    text = lowered(nx.conv1d if rank == 1 else nx.conv2d, *inputs)
+    shape = re.search(r"stablehlo.convolution.*-> (.*)", text)[1]
+    assert re.search(r"stablehlo.add .* : (.*)", text)[1] == shape
+
+
 def test_a_signal_that_cudnn_gets_wrong_is_refused(as_if_on_a_gpu):
     with pytest.raises(ValueError, match=r"axes of under 2\*\*31"):
         lowered(nx.conv1d, floats(1, 2**31), floats(1, 1, 2))
@@ -95,6 +103,8 @@ def test_a_signal_that_cudnn_gets_wrong_is_refused(as_if_on_a_gpu):
         (lambda x: nx.sort(x.reshape(-1, 4), 0), 2),
         (lambda x: nx.top_k(x, x.size // 2), 2),
         (lambda x: nx.top_k(x, x.size // 9), 2),
+        (lambda x: nx.top_k(x.reshape(-1, 8), x.size // 82, axis=0), 2),  # by transposing
+        (lambda x: nx.top_k(x.reshape(-1, 8), x.size // 33, axis=0)[1], 2),
         (lambda x: nx.unique(x, True, True, True, size=9), 2),
         (lambda x: nx.flatnonzero(x, size=9), 2),
         (lambda x: nx.bincount(x.astype("i4"), x, length=100_000), 2),

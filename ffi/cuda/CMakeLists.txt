@@ -41,6 +41,7 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 add_python_module(cuda
   dispatch.cc
   module.cc
+  transpose.cu
   workers.cu
   conv/filter_bank.cu
   conv/forward.cu
@@ -63,6 +64,7 @@ add_python_module(cuda
   sort/radix_select.cu
   sort/radix_sort.cu
   sort/sort.cu
+  sort/team_select.cu
   sort/top_k.cu
   sort/warp_select.cu)
 target_link_libraries(cuda PRIVATE handlers xla_headers CUDA::cudart_static)

@@ -30,11 +30,15 @@ NUMR_DEVICE T TeamSum(T value, int lanes = kWarp) {
   return value;
 }
 
-NUMR_DEVICE int32_t WarpMax(int32_t value) { return __reduce_max_sync(kAllLanes, value); }
-NUMR_DEVICE int64_t WarpMax(int64_t value) {
-  const int32_t high = WarpMax(int32_t(value >> 32));
-  const uint32_t low = __reduce_max_sync(kAllLanes, value >> 32 == high ? uint32_t(value) : 0u);
-  return int64_t{high} << 32 | low;
+template <typename Int>
+NUMR_DEVICE Int WarpMax(Int value) {
+  if constexpr (sizeof(Int) == 4) {
+    return __reduce_max_sync(kAllLanes, value);
+  } else {
+    const Int high =
+        WarpMax(std::conditional_t<std::is_signed_v<Int>, int32_t, uint32_t>(value >> 32));
+    return high << 32 | WarpMax(value >> 32 == high ? uint32_t(value) : 0u);
+  }
 }
 
 template <typename T>
@@ -50,6 +54,12 @@ using Atomic = std::conditional_t<sizeof(T) == 8, unsigned long long, unsigned>;
 template <typename T>
 NUMR_DEVICE T AtomicAdd(T* total, std::type_identity_t<T> term) {
   return atomicAdd(reinterpret_cast<Atomic<T>*>(total), Atomic<T>(term));
+}
+
+template <typename T>
+NUMR_DEVICE void AtomicMax(T* greatest, std::type_identity_t<T> value) {
+  static_assert(std::is_unsigned_v<T>);
+  atomicMax(reinterpret_cast<Atomic<T>*>(greatest), Atomic<T>(value));
 }
 
 // Whether a launch has anything to do, where only an earlier one can tell. By default it has.

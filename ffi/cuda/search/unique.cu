@@ -118,8 +118,8 @@ void UniqueAs(UniqueProblem p, const Workers& workers) {
   const Listing listing{{p.values, p.size}, {table, known}, {p.counts, p.size}};
   const Condition needed = ListFewValues(p, listing, workers);
   Int* const sorted = workers.Take<Int>(p.rows * p.length + 1);
-  SortIf(needed, {p.dtype, {}, {p.rows, p.length, 1}, p.length, p.input, Output::Of(sorted), {}},
-         workers);
+  SortWithLabels({p.dtype, {}, {p.rows, p.length, 1}, p.length, p.input, Output::Of(sorted), {}},
+                 nullptr, needed, workers);
   Compact(p.rows, p.length, EndsRun<Int>{sorted, p.length, order, nans_differ},
           ListRuns<Int>{sorted, p.length, listing}, std::max(listing.padded(), known),
           listing.padded(), p.distinct, workers, needed);

@@ -3,7 +3,7 @@
 // A block takes a tile of rows, each padded to a power of two, and each thread holds 16 consecutive
 // slots. So comparisons at a distance under 16 stay in registers, those under 512 are shuffles, and
 // the rest go through shared memory. That also turns the tile around for a leading axis.
-#include "cuda/sort/words.cuh"
+#include "cuda/sort/bitonic.cuh"
 
 namespace numr {
 namespace {
@@ -56,37 +56,6 @@ NUMR_DEVICE void ForEachSlot(const Tiling& t, int length, Visit visit) {
   }
 }
 
-template <typename Word>
-NUMR_DEVICE Word FromPartner(Word word, int mask) {
-  if constexpr (std::is_same_v<Word, LongWord>) {
-    return {FromPartner(word.position, mask), FromPartner(word.low, mask),
-            FromPartner(word.high, mask)};
-  } else {
-    return __shfl_xor_sync(kAllLanes, word, mask);
-  }
-}
-
-template <typename Word>
-NUMR_DEVICE Word Choose(Word mine, Word other, bool least) {
-  if constexpr (sizeof(Word) == 4) {
-    return least ? min(mine, other) : max(mine, other);  // one instruction
-  } else {
-    return (other < mine) == least ? other : mine;
-  }
-}
-
-// Orders each item j with item j ^ mask.
-template <typename Word>
-NUMR_DEVICE void CompareInThread(Word (&words)[kItems], int mask) {
-#pragma unroll
-  for (int j = 0; j < kItems; ++j) {
-    if (j > (j ^ mask)) continue;
-    const Word a = words[j], b = words[j ^ mask];
-    words[j] = Choose(a, b, true), words[j ^ mask] = Choose(b, a, false);
-    if constexpr (sizeof(Word) > 4) words[j ^ mask] = b < a ? a : b;  // shares the comparison
-  }
-}
-
 // Orders each item j with item j ^ kItemMask of thread threadIdx.x ^ mask.
 template <int kItemMask, typename Word>
 NUMR_DEVICE void CompareAcrossThreads(Word (&words)[kItems], int mask, Word* shared) {
@@ -111,22 +80,14 @@ NUMR_DEVICE void CompareAcrossThreads(Word (&words)[kItems], int mask, Word* sha
   }
 }
 
-// Sorts each run of 2^levels slots. Every merge starts by comparing mirror images, so that all runs
-// ascend.
+// Sorts each run of 2^levels slots.
 template <typename Word>
 NUMR_DEVICE void SortRuns(Word (&words)[kItems], int levels, Word* shared) {
-#pragma unroll
-  for (int level = 1; level <= kItemBits; ++level) {
-    if (level > levels) return;
-    CompareInThread(words, (1 << level) - 1);
-#pragma unroll
-    for (int bit = level - 2; bit >= 0; --bit) CompareInThread(words, 1 << bit);
-  }
+  SortInThread(words, levels);
   for (int threads = 2; threads * kItems <= 1 << levels; threads *= 2) {
     CompareAcrossThreads<kItems - 1>(words, threads - 1, shared);
     for (int mask = threads / 4; mask > 0; mask /= 2) CompareAcrossThreads<0>(words, mask, shared);
-#pragma unroll
-    for (int bit = kItemBits - 1; bit >= 0; --bit) CompareInThread(words, 1 << bit);
+    MergeInThread(words);
   }
 }
 

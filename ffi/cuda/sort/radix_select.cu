@@ -1,5 +1,6 @@
 // Finds the kth best key digit by digit, from histograms of the elements that match its digits so
-// far. Then collects those that beat it, and the first few that tie with it, in input order.
+// far. Then collects those that beat it, and the first few that tie with it, in input order. The
+// extremes of the matching elements show which digits they all share, and those get no pass.
 //
 // A block that has a whole row does all that in one launch. Several blocks that share a row add
 // their histograms in memory, so each stage is a launch; it starts by replaying the earlier
@@ -18,6 +19,7 @@ constexpr int64_t kLongestUnshared = 1 << 15;
 
 // Wide digits save a pass, but take longer to clear and scan.
 constexpr int kNarrowDigit = 8, kWideDigit = 11;
+constexpr int kSpareBin = 1 << kWideDigit;  // counting the rest there is faster than branching
 constexpr int64_t kLongestForNarrowDigits = 8192;
 
 // With many short rows, what each warp spends on a pass whatever its length is most of the work.
@@ -36,6 +38,7 @@ struct Plan {
   SpanOrder spans;
   int64_t span_size;
   uint32_t* histograms;  // [row][pass][digit]; null if each block has a whole row
+  uint64_t* reaches;     // [row][pass][2]: see FindThreshold
   Tally* tallies;        // [row][span]
 };
 
@@ -48,7 +51,7 @@ constexpr Score<Key> kSign = Score<Key>{1} << (kBitsOf<Key> - 1);
 template <typename Key>
 struct Items {
   Score<Key> scores[kItems<Key>];
-  uint32_t exist;  // a bit for each
+  uint32_t exist;  // a bit for each. The others score 0, so counting them changes no choice
   int32_t first_position;
 };
 
@@ -61,32 +64,30 @@ NUMR_DEVICE void ForEachChunk(const Plan<Key>& plan, SpanOrder::Place place, Vis
   const Key* const row = problem.input.template as<Key>() + place.Start(problem.shape);
   const int32_t* const numbers =
       groups.numbers + place.Start(problem.shape.WithLength(groups.count));
-  const int64_t begin = place.span * plan.span_size,
-                end = std::min(begin + plan.span_size, plan.length);
+  const uint32_t begin = place.span * plan.span_size;
+  const int size = std::min(plan.span_size, plan.length - begin), last = problem.shape.length - 1;
   // Starting a little early aligns the loads of a row that is not aligned itself.
-  const int early =
-      groups.numbers || step > 1 ? 0 : reinterpret_cast<uintptr_t>(row) % kPackBytes / sizeof(Key);
-  for (int64_t chunk = begin - early; chunk < end; chunk += kEach * kThreads) {
-    int64_t first = chunk + threadIdx.x * kEach, count = end - first;
-    const int skipped = std::max<int64_t>(begin - first, 0);
-    if (groups.numbers && count > 0) {
-      first = int64_t{numbers[(first >> groups.bits) * step]} << groups.bits |
+  const int misaligned = reinterpret_cast<uintptr_t>(row) % kPackBytes / sizeof(Key);
+  const bool packs = step == 1 && !(groups.numbers && misaligned);
+  for (int chunk = packs ? -misaligned : 0; chunk < size; chunk += kEach * kThreads) {
+    const int offset = chunk + threadIdx.x * kEach;
+    int first = begin + offset, following = size - 1 - offset;
+    if (groups.numbers && following >= 0) {
+      first = numbers[(first >> groups.bits) * step] << groups.bits |
               (first & ((1 << groups.bits) - 1));
-      count = problem.shape.length - first;
+      following = last - first;
     }
-    Items<Key> items{{},
-                     ((1u << std::clamp<int64_t>(count, 0, kEach)) - 1) >> skipped << skipped,
-                     int32_t(first)};
-    const Key* const from = row + first * step;
-    Pack<Key, kEach> bits{};
-    if (items.exist == (1u << kEach) - 1 && step == 1 &&
-        reinterpret_cast<uintptr_t>(from) % kPackBytes == 0) {
-      bits = *reinterpret_cast<const Pack<Key, kEach>*>(from);
-    } else if (items.exist) {
+    Items<Key> items{{}, (1u << kEach) - 1, first};
+    Pack<Key, kEach> bits;
+    if (packs && offset >= 0 && following >= kEach - 1) {
+      bits = *reinterpret_cast<const Pack<Key, kEach>*>(row + first);
+    } else {
+      items.exist =
+          following < 0 ? 0 : ((2u << min(following, kEach - 1)) - 1) & ~0u << max(-offset, 0);
+      const Key* from = row + first * step;
 #pragma unroll
-      for (int j = 0; j < kEach; ++j) {
-        if (items.exist >> j & 1) bits.at[j] = from[j * step];
-      }
+      for (int j = 0; j < kEach; ++j, from += step)
+        bits.at[j] = items.exist >> j & 1 ? *from : plan.merit_of.worst_bits();
     }
 #pragma unroll
     for (int j = 0; j < kEach; ++j)
@@ -105,46 +106,60 @@ struct Threshold {
   uint32_t quota;
 };
 
+// Counts the scores in `t` by their distance from its top, and finds how far they reach from each
+// of its ends towards the other. The first pass takes them to reach all the way.
+template <int kThreads, typename Key>
+NUMR_DEVICE void CountSpan(const Plan<Key>& plan, SpanOrder::Place place, bool first_pass,
+                           Threshold<Key> t, int shift, uint32_t* counts, Score<Key>* reaches) {
+  const Score<Key> width = t.most - t.least;
+  Score<Key> farthest = first_pass ? width : 0, nearest = width - farthest;
+  ForEachChunk<kThreads>(plan, place, [&](const Items<Key>& items) {
+    if (!items.exist) return;
+    if (first_pass) {
+      for (const Score<Key> score : items.scores) atomicAdd(&counts[(t.most - score) >> shift], 1);
+      return;
+    }
+    bool any = false;
+    for (const Score<Key> score : items.scores) any |= t.most - score <= width;
+    if (!any) return;
+    for (const Score<Key> score : items.scores) {
+      const Score<Key> distance = t.most - score;
+      const bool matches = distance <= width;
+      atomicAdd(&counts[matches ? uint32_t(distance >> shift) : kSpareBin], 1);
+      farthest = max(farthest, matches ? distance : 0), nearest = min(nearest, distance);
+    }
+  });
+  const Score<Key> down = WarpMax(farthest), up = WarpMax(width - nearest);
+  if (Lane() < 2) AtomicMax(&reaches[Lane()], Lane() ? up : down);
+}
+
 // Returns false if the stage ends before the threshold is known.
 template <int kThreads, typename Key>
 NUMR_DEVICE bool FindThreshold(const Plan<Key>& plan, SpanOrder::Place place, int stage,
                                Threshold<Key>& t) {
   __shared__ typename Scan<kThreads>::TempStorage scan;
-  __shared__ uint32_t counts[1 << kWideDigit];  // the best digit first
-  __shared__ struct {
-    uint32_t digit, before, count;
-  } choice;
+  __shared__ uint32_t counts[kSpareBin + 1];  // the best digit first
+  __shared__ Score<Key> reaches[2];
+  __shared__ Threshold<Key> narrowed;
+  __shared__ bool all_wanted;
   const int digits = 1 << plan.digit_bits, owned = digits / kThreads;
   t = {0, 2 * kSign<Key> - 1, uint32_t(plan.selection.problem.keep)};
-  for (int pass = 0; pass < plan.passes; ++pass) {
-    const int shift = max(kBitsOf<Key> - (pass + 1) * plan.digit_bits, 0);
+  for (int pass = 0; t.least < t.most; ++pass) {
+    const int shift = max(64 - __clzll(t.most - t.least) - plan.digit_bits, 0);
     uint32_t* const totals = plan.histograms + (place.row * plan.passes + pass) * digits;
+    uint64_t* const own_reach = plan.reaches + (place.row * plan.passes + pass) * 2 + threadIdx.x;
     const bool replays = plan.histograms && pass < stage;
     for (int i = threadIdx.x; i < digits; i += kThreads) counts[i] = replays ? totals[i] : 0;
+    if (threadIdx.x < 2) reaches[threadIdx.x] = replays ? *own_reach : 0;
     __syncthreads();
     if (!replays) {
-      ForEachChunk<kThreads>(plan, place, [&](const Items<Key>& items) {
-        if (pass == 0 && items.exist == (1u << kItems<Key>)-1) {
-          for (const Score<Key> score : items.scores)
-            atomicAdd(&counts[(t.most - score) >> shift], 1);
-          return;
-        }
-        uint32_t matching = 0;
-#pragma unroll
-        for (int j = 0; j < kItems<Key>; ++j) {
-          if (t.most - items.scores[j] <= t.most - t.least) matching |= 1u << j;
-        }
-        if (!(matching &= items.exist)) return;
-#pragma unroll
-        for (int j = 0; j < kItems<Key>; ++j) {
-          if (matching >> j & 1) atomicAdd(&counts[(t.most - items.scores[j]) >> shift], 1);
-        }
-      });
+      CountSpan<kThreads>(plan, place, pass == 0, t, shift, counts, reaches);
       __syncthreads();
       if (plan.histograms) {
         for (int i = threadIdx.x; i < digits; i += kThreads) {
           if (counts[i]) atomicAdd(&totals[i], counts[i]);
         }
+        if (threadIdx.x < 2) AtomicMax(own_reach, reaches[threadIdx.x]);
         return false;
       }
     }
@@ -154,12 +169,15 @@ NUMR_DEVICE bool FindThreshold(const Plan<Key>& plan, SpanOrder::Place place, in
     Scan<kThreads>(scan).ExclusiveSum(sum, before);
     if (before < t.quota && t.quota <= before + sum) {
       while (before + counts[digit] < t.quota) before += counts[digit++];
-      choice = {digit, before, counts[digit]};
+      const Score<Key> near = Score<Key>{digit} << shift,
+                       far = near | ((Score<Key>{1} << shift) - 1);
+      narrowed = {t.most - min(far, reaches[0]), min(t.most - near, t.least + reaches[1]),
+                  t.quota - before};
+      all_wanted = counts[digit] == t.quota - before;
     }
     __syncthreads();
-    t.most -= Score<Key>{choice.digit} << shift, t.quota -= choice.before;
-    t.least = t.most >> shift << shift;
-    if (choice.count == t.quota) break;  // all of them are wanted
+    t = narrowed;
+    if (all_wanted) break;
   }
   return !plan.histograms || stage >= plan.passes;
 }
@@ -203,11 +221,12 @@ NUMR_DEVICE void SelectInSpan(const Plan<Key>& plan, int stage) {
 
   const SortProblem& p = plan.selection.problem;
   const int64_t out = place.Start(p.shape.WithLength(p.keep));
-  const auto write = [&](uint32_t rank, Score<Key> score, int32_t position) {
+  const auto write = [&](uint32_t rank, Key bits, int32_t position) {
     const int64_t at = out + rank * p.shape.inner;
-    if (p.values) p.values.as<Key>()[at] = plan.merit_of.BitsOf(score - kSign<Key>);
+    if (p.values) p.values.as<Key>()[at] = bits;
     if (p.indices) p.indices.as<int32_t>()[at] = position;
   };
+  const auto bits_of = [&](Score<Key> score) { return plan.merit_of.BitsOf(score - kSign<Key>); };
   const auto widen = [](uint32_t tally) { return Tally{tally >> 16} << 32 | (tally & 0xffff); };
   int turn = 0;
   ForEachChunk<kThreads>(plan, place, [&](const Items<Key>& items) {
@@ -219,6 +238,19 @@ NUMR_DEVICE void SelectInSpan(const Plan<Key>& plan, int stage) {
     done += widen(total);
     uint32_t ties = before >> 32, rank = uint32_t(before) + min(ties, t.quota);
     for (; tying && ties < t.quota; tying &= tying - 1, ++ties) kept |= tying & -tying;
+    if (!plan.selection.ranks && __reduce_add_sync(kAllLanes, __popc(kept)) > kWarp) {
+      // So many are worth reading again, such that neighbouring lanes write neighbouring ones.
+      const Key* const row = p.input.as<Key>() + place.Start(p.shape);
+      const int item = Lane() % kItems<Key>;
+#pragma unroll 4
+      for (int owner = Lane() / kItems<Key>; owner < kWarp; owner += kWarp / kItems<Key>) {
+        const uint32_t its = FromLane(kept, owner);
+        const uint32_t its_rank = FromLane(rank, owner) + __popc(its & ((1 << item) - 1));
+        const int32_t position = FromLane(items.first_position, owner) + item;
+        if (its >> item & 1) write(its_rank, __ldg(row + position * p.shape.inner), position);
+      }
+      return;
+    }
     for (; kept; kept &= kept - 1, ++rank) {
       const int chosen = __ffs(kept) - 1;
       Score<Key> score = 0;
@@ -227,7 +259,7 @@ NUMR_DEVICE void SelectInSpan(const Plan<Key>& plan, int stage) {
       if (plan.selection.ranks) {
         kept_scores[rank] = score, kept_positions[rank] = items.first_position + chosen;
       } else {
-        write(rank, score, items.first_position + chosen);
+        write(rank, bits_of(score), items.first_position + chosen);
       }
     }
   });
@@ -239,23 +271,25 @@ NUMR_DEVICE void SelectInSpan(const Plan<Key>& plan, int stage) {
 #pragma unroll 4
     for (uint32_t i = 0; i < uint32_t(p.keep); ++i)
       rank += i < j ? kept_scores[i] >= own : kept_scores[i] > own;
-    write(rank, own, kept_positions[j]);
+    write(rank, bits_of(own), kept_positions[j]);
   }
 }
 
 template <typename Key>
 struct Plans {
-  Plan<Key> in_turn[2];
-  int count;
+  Plan<Key> first, last;
+  bool has_first;
 };
 
 template <int kThreads, typename Key>
 __global__ void __launch_bounds__(kThreads, (sizeof(Key) < 8 ? 1024 : 768) / kThreads)
     Select(const __grid_constant__ Plans<Key> plans, int stage) {
-  for (int i = 0; i < plans.count; ++i) {
-    SelectInSpan<kThreads>(plans.in_turn[i], stage);
+  // Not a loop: with an index, each use of a plan would take an instruction to load it.
+  if (plans.has_first) {
+    SelectInSpan<kThreads>(plans.first, stage);
     __syncthreads();
   }
+  SelectInSpan<kThreads>(plans.last, stage);
 }
 
 int64_t LengthToRead(const Selection& s) {
@@ -263,9 +297,10 @@ int64_t LengthToRead(const Selection& s) {
 }
 
 Spans Share(const Selection& s) {
-  const int64_t length = LengthToRead(s);
-  return {s.problem.shape.rows(), length,
-          length > kLongestUnshared ? kResidentThreads / kBlock / 2 : 1, kItems<int8_t> * kBlock};
+  const int64_t rows = s.problem.shape.rows(), length = LengthToRead(s);
+  // The second term keeps offsets in a span well within 32 bits.
+  const int64_t wanted = std::max(kResidentThreads / kBlock / 2, rows * CeilDiv(length, 1 << 30));
+  return {rows, length, length > kLongestUnshared ? wanted : 1, kItems<int8_t> * kBlock};
 }
 
 template <typename Key>
@@ -282,10 +317,13 @@ Plan<Key> MakePlan(const Selection& s, const Workers& workers) {
                  {spans.count, s.problem.shape.inner},
                  spans.size,
                  nullptr,
+                 nullptr,
                  nullptr};
   if (spans.count > 1) {
-    plan.tallies = workers.TakeZeros<Tally>(rows * spans.count + (rows * plan.passes << bits) / 2);
-    plan.histograms = reinterpret_cast<uint32_t*>(plan.tallies + rows * spans.count);
+    const int64_t passes = rows * plan.passes;
+    plan.tallies = workers.TakeZeros<Tally>(rows * spans.count + 2 * passes + (passes << bits) / 2);
+    plan.reaches = plan.tallies + rows * spans.count;
+    plan.histograms = reinterpret_cast<uint32_t*>(plan.reaches + 2 * passes);
   }
   return plan;
 }
@@ -309,7 +347,7 @@ void RadixSelect(const std::optional<Selection>& first, const Selection& selecti
     const Plan<Key> plan = MakePlan<Key>(selection, workers);
     const int64_t rows = selection.problem.shape.rows();
     const bool narrow = rows >= kManyRows && plan.length <= kLongestForNarrowDigits;
-    const Plans<Key> plans{{together ? MakePlan<Key>(*first, workers) : plan, plan}, 1 + together};
+    const Plans<Key> plans{together ? MakePlan<Key>(*first, workers) : plan, plan, together};
     for (int stage = 0; stage < (plan.histograms ? plan.passes + 2 : 1); ++stage) {
       workers.Launch(narrow ? Select<kNarrowBlock, Key> : Select<kBlock, Key>,
                      {rows * plan.spans.spans.value(), narrow ? kNarrowBlock : kBlock}, plans,

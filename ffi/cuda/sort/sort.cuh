@@ -1,6 +1,7 @@
 // The algorithms of the sorting family on a GPU.
 #pragma once
 
+#include <limits>
 #include <optional>
 
 #include "common/sort_problem.h"
@@ -10,13 +11,18 @@ namespace numr {
 
 inline constexpr int kLongestNetworkRow = 4096;
 
-void SortIf(Condition needed, const SortProblem& problem, const Workers& workers);
-
 // With `labels`, which are laid out like the input, each element's label stands for its index.
-void SortWithLabels(const SortProblem& problem, const int32_t* labels, const Workers& workers);
+// Where it is not `needed`, the sort may do nothing.
+void SortWithLabels(const SortProblem& problem, const int32_t* labels, Condition needed,
+                    const Workers& workers);
 void NetworkSort(const SortProblem& problem, const int32_t* labels, const Workers& workers);
 void RadixSort(const SortProblem& problem, const int32_t* labels, Condition needed,
                const Workers& workers);
+
+// TopK, within the two limits below.
+void TeamSelect(const SortProblem& problem, const Workers& workers);
+constexpr int MostHeldByLane(int key_bytes) { return key_bytes < 4 ? 32 : 16; }  // in registers
+inline constexpr int64_t kLongestTeamRow = 0xffff;  // that words have positions for
 
 // TopK, where `keep` is at most kWarp.
 void WarpSelect(const SortProblem& problem, const Workers& workers);
@@ -51,6 +57,7 @@ class Merit {
 
   NUMR_DEVICE WideKey<Key> operator()(Key bits) const { return order_.Distinct(bits); }
   NUMR_DEVICE Key BitsOf(Key merit) const { return order_.BitsOf(merit); }
+  NUMR_DEVICE Key worst_bits() const { return BitsOf(std::numeric_limits<Key>::min()); }
 
  private:
   KeyOrder<Key> order_;

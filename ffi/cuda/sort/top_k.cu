@@ -1,4 +1,5 @@
-// Chooses how to find the top k: a whole sort, selection in a warp, or radix selection and a sort.
+// Chooses how to find the top k: selection in a team of lanes or a warp, a whole sort, or radix
+// selection and a sort.
 //
 // Where k is a small part of a long row, one read finds the best of each group of elements. The top
 // k all lie in the k best groups, so selection need only look at the groups' maxima, and then at
@@ -6,12 +7,14 @@
 #include <limits>
 
 #include "cuda/sort/sort.cuh"
+#include "cuda/transpose.cuh"
 
 namespace numr {
 namespace {
 
 constexpr int kItems = 16;  // loads in flight
 constexpr int kLeastGroupBits = CeilLog2(kWarp), kMostGroupBits = CeilLog2(kWarp * kItems);
+constexpr int64_t kLeastGroupedLength = 8192;  // below which the further launch costs more
 
 // Each warp takes kWarp * kItems elements of a contiguous row.
 template <typename Key>
@@ -27,7 +30,7 @@ __global__ void __launch_bounds__(kBlock)
   Key items[kItems];
 #pragma unroll
   for (int j = 0; j < kItems; ++j)
-    items[j] = j * kWarp < count - Lane() ? input[j * kWarp] : merit_of.BitsOf(kWorst);
+    items[j] = j * kWarp < count - Lane() ? input[j * kWarp] : merit_of.worst_bits();
   const int batch_bits = bits - kLeastGroupBits;
   WideKey<Key> greatest = kWorst, own = kWorst;
 #pragma unroll
@@ -98,21 +101,62 @@ Selection ReduceToGroups(const SortProblem& problem, Groups& groups, const Worke
            Output::Of(numbers)}};
 }
 
-bool SuitsSort(AxisShape shape, int64_t k) {
-  // A network costs less per element the shorter the row. A radix sort would take too much memory.
-  if (shape.length > kLongestNetworkRow) return 4 * k > 3 * shape.length;
-  return shape.length <= kWarp || 4 * k > shape.length || (k > kWarp && shape.length <= 2 * kBlock);
-}
-
 bool SuitsWarps(AxisShape shape, int64_t k) {
   // A warp alone reads slowly, so long rows must be many enough to keep the memory busy.
-  constexpr int64_t kShort = 2048, kLong = 1 << 16, kManyRows = 2048;
-  return k <= kWarp && shape.length <= (shape.rows() < kManyRows ? kShort : kLong);
+  constexpr int64_t kShort = 2048, kManyRows = 2048;
+  return k <= kWarp && shape.length <= (shape.rows() < kManyRows ? kShort : kLongestTeamRow);
+}
+
+// A team pays for each element, more for wide keys and a large k. A warp pays for each row.
+bool SuitsTeams(const SortProblem& problem) {
+  constexpr int64_t kShortRowBytes = 512, kLongestWithNarrowKeys = 2048;
+  const AxisShape shape = problem.shape;
+  const int bytes = problem.dtype.bytes;
+  if (problem.keep > MostHeldByLane(bytes)) return false;
+  if (shape.inner > 1) return shape.length < kLeastGroupedLength;
+  return (problem.keep <= 2 && SuitsWarps(shape, problem.keep)) ||
+         shape.length <= (bytes < 4 ? kLongestWithNarrowKeys : kShortRowBytes / bytes);
+}
+
+bool SuitsSort(const SortProblem& problem) {
+  const int64_t length = problem.shape.length, k = problem.keep, bytes = problem.dtype.bytes;
+  // A radix sort of the whole would take too much memory.
+  if (length > kLongestNetworkRow) return 4 * k > 3 * length;
+  if (k <= kWarp) return 4 * k > length;
+  // Radix selection costs a row as much as this many slots of a network on narrow keys.
+  constexpr int kSlotsPerSelection = 1536;
+  const int spared = (1 << CeilLog2(length)) - (1 << CeilLog2(k));
+  return spared * (bytes < 4 ? 1 : bytes) < kSlotsPerSelection;
 }
 
 bool SuitsGroups(AxisShape shape, int64_t k) {
-  constexpr int64_t kLeastLength = 8192;  // below which the further launch costs more
-  return shape.length >= kLeastLength && shape.length >= k << (kLeastGroupBits + 1);
+  return shape.length >= kLeastGroupedLength && shape.length >= k << (kLeastGroupBits + 1);
+}
+
+// Selection reads a row several times, which wastes most of each sector if rows are interleaved.
+bool SuitsTransposing(const SortProblem& problem) {
+  constexpr int64_t kLeastSize = 1 << 21;  // below which three more launches cost more
+  constexpr int kSparseBits = 9;  // with k this far below the length, the groups are little to read
+  const AxisShape shape = problem.shape;
+  // The workspace's bound must cover the copy, three sets of results, and an eighth for counts.
+  const int unpaid =
+      3 * (problem.dtype.bytes + 4) - 2 * (problem.values.bytes + problem.indices.bytes);
+  const bool fits = 8 * problem.keep * unpaid <= 7 * shape.length * problem.dtype.bytes;
+  return shape.inner > 1 && shape.size() >= kLeastSize && fits &&
+         !SuitsGroups(shape, problem.keep << (kSparseBits - kLeastGroupBits - 1));
+}
+
+void TopKTransposed(const SortProblem& problem, const Workers& workers) {
+  const AxisShape shape = problem.shape, kept{shape.outer, shape.inner, problem.keep};
+  const Output input = workers.Take(shape.size(), problem.dtype.bytes);
+  SortProblem turned = problem;
+  turned.shape = {shape.rows(), shape.length, 1}, turned.input = input;
+  if (problem.values) turned.values = workers.Take(kept.size(), problem.values.bytes);
+  if (problem.indices) turned.indices = workers.Take(kept.size(), problem.indices.bytes);
+  Transpose(shape, problem.input, input, workers);
+  TopK(turned, workers);
+  if (problem.values) Transpose(kept, turned.values, problem.values, workers);
+  if (problem.indices) Transpose(kept, turned.indices, problem.indices, workers);
 }
 
 }  // namespace
@@ -120,7 +164,9 @@ bool SuitsGroups(AxisShape shape, int64_t k) {
 void TopK(const SortProblem& problem, const Workers& workers) {
   const AxisShape kept = problem.output_shape();
   if (kept.size() == 0) return;
-  if (SuitsSort(problem.shape, problem.keep)) return Sort(problem, workers);
+  if (SuitsTeams(problem)) return TeamSelect(problem, workers);
+  if (SuitsSort(problem)) return Sort(problem, workers);
+  if (SuitsTransposing(problem)) return TopKTransposed(problem, workers);
   if (SuitsWarps(problem.shape, problem.keep)) return WarpSelect(problem, workers);
 
   Selection selection{problem};
@@ -135,7 +181,7 @@ void TopK(const SortProblem& problem, const Workers& workers) {
   ranking.input = found.values = workers.Take(kept.size(), problem.dtype.bytes);
   if (problem.indices) found.indices = workers.Take(kept.size(), sizeof(int32_t));
   RadixSelect(of_groups, selection, workers);
-  SortWithLabels(ranking, found.indices.as<int32_t>(), workers);
+  SortWithLabels(ranking, found.indices.as<int32_t>(), {}, workers);
 }
 
 }  // namespace numr

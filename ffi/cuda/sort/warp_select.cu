@@ -29,9 +29,8 @@ __global__ void __launch_bounds__(kBlock)
     Key bits[kItems];
 #pragma unroll
     for (int j = 0; j < kItems; ++j) {
-      bits[j] = j * kWarp < length - first - Lane()
-                    ? input[(first + j * kWarp) * step]
-                    : merit_of.BitsOf(std::numeric_limits<Key>::min());
+      bits[j] = j * kWarp < length - first - Lane() ? input[(first + j * kWarp) * step]
+                                                    : merit_of.worst_bits();
     }
 #pragma unroll
     for (int j = 0; j < kItems; ++j) merits[j] = merit_of(bits[j]);
