@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kFanBits = 3, kFan = 1 << kFanBits;
 constexpr int kMostBlockDepth = 12, kMostWarpDepth = 8;  // leave room for a full set of blocks
+constexpr int kMostSkipped = 2;  // each reads the table, so more cost more than a node of the index
 constexpr int kMostLevels = 10;
 constexpr int kItems = 4;                       // searches in flight on a thread
 constexpr int64_t kLeastTreeQueries = 1 << 18;  // fewer do not fill the GPU once cut into spans
@@ -56,7 +57,14 @@ struct Search {
       if (!sorter_ && first + kFan <= length() &&
           reinterpret_cast<uintptr_t>(entries_) % alignof(Node) == 0) {
         const Node node = *reinterpret_cast<const Node*>(entries_ + first);
-        for (const Int entry : node.at) below += search_.order(entry) < bound;
+        Int left[kFan];  // bisected in registers: most entries then need no key
+        for (int j = 0; j < kFan; ++j) left[j] = node.at[j];
+#pragma unroll
+        for (int step = kFan / 2; step > 0; step /= 2) {
+          const bool passes = search_.order(left[step - 1]) < bound;
+          for (int j = 0; j + 1 < step; ++j) left[j] = passes ? left[j + step] : left[j];
+          below += passes ? step : 0;
+        }
       } else {
         for (int step = kFan / 2; step > 0; step /= 2)
           below += (*this)[first + below + step - 1] < bound ? step : 0;
@@ -155,16 +163,19 @@ void BisectAll(const Search<Int>& search, const Broadcast& batch, const Workers&
 // Entry i of level l is the table's entry (i + 1) * kFan^l - 1. Level 0 is the table itself.
 struct Levels {
   explicit Levels(int64_t length) : sizes{length} {
-    while (sizes[top] > 1 << kMostBlockDepth) {
+    skipped = std::max(CeilLog2(length) - kMostBlockDepth, 0);
+    if (skipped > kMostSkipped) skipped = 0;
+    while (sizes[top] > 1 << (kMostBlockDepth + skipped)) {
       if (++top == kMostLevels) throw Declined{"the table is too long"};
       sizes[top] = CeilDiv(sizes[top - 1], kFan);
       starts[top] = total;
       total += RoundUp(sizes[top], kFan);
     }
-    depth = CeilLog2(sizes[top]);
+    depth = CeilLog2(sizes[top]) - skipped;
   }
 
   int top = 0, depth;  // of the tree, which leaves out the top level's last entry
+  int skipped;         // without an index, the steps that are left to take in the table itself
   int64_t sizes[kMostLevels], starts[kMostLevels] = {}, total = 0;
 };
 
@@ -221,7 +232,7 @@ __global__ void __launch_bounds__(kBlock)
   for (int i = member; i < leaves - 1; i += kTeam) {
     tree[(leaves + i + 1) >> __ffs(i + 1)] =
         kIndexed ? index[levels.starts[levels.top] + std::min<int>(i, levels.sizes[levels.top] - 1)]
-                 : table[i];
+                 : table[((i + 1) << levels.skipped) - 1];
   }
   const Key last = table[table.length() - 1];
   kTeam == kWarp ? __syncwarp() : __syncthreads();
@@ -266,6 +277,12 @@ __global__ void __launch_bounds__(kBlock)
 #pragma unroll
       for (int j = 0; j < kItems; ++j)
         found[j] = found[j] * kFan + table.CountBelow(found[j] * kFan, bounds[j]);
+    } else if constexpr (kTeam == kBlock) {
+      for (int bit = levels.skipped - 1; bit >= 0; --bit) {
+#pragma unroll
+        for (int j = 0; j < kItems; ++j)
+          found[j] = 2 * found[j] + (table[((2 * found[j] + 1) << bit) - 1] < bounds[j]);
+      }
     }
     const auto report = [&](auto store) {
 #pragma unroll
@@ -287,7 +304,7 @@ void SearchAs(const Search<Int>& search, const Broadcast& batch, const Workers& 
   const Levels levels(length);
   // Preparing must cost less than it saves, and the index take less memory than the queries.
   if (length == 0 || batch.size() < kLeastTreeQueries || run < kLeastTreeRun ||
-      run < levels.sizes[levels.top] / 2 || run < levels.total) {
+      run < levels.sizes[levels.top] >> (levels.skipped + 1) || run < levels.total) {
     return BisectAll(search, batch, workers);
   }
   const Workers::Scope scope(workers);
