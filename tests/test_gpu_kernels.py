@@ -62,15 +62,26 @@ def test_sort_skips_the_bytes_that_never_vary(dtype):
 @pytest.mark.parametrize(
     ("shape", "k"),
     [
-        ((150, 32, 1), 3),  # a network
-        ((9, 33, 1), 8),  # warps
-        ((40, 500, 1), 4),  # whose sample overlaps itself
-        ((9, 2048, 1), 32),
+        ((150, 5, 1), 1),  # a lane for each row
+        ((150, 77, 1), 2),  # teams of lanes
+        ((70, 100, 1), 3),
+        ((9, 7, 1), 7),
+        ((9, 60, 1), 13),
+        ((9, 300, 1), 25),
         ((2, 300, 5), 1),
-        ((3, 2049, 1), 33),  # radix selection
+        ((3, 19, 45), 6),
+        ((1, 300, 3), 16),
+        ((5, 120, 1), 40),  # a network
+        ((40, 600, 1), 4),  # warps, whose sample overlaps itself
+        ((9, 2048, 1), 32),
+        ((2048, 2049, 1), 3),
+        ((1, 9000, 3), 20),
+        ((1, 9000, 240), 100),  # transposed
+        ((2, 350_001, 3), 1000),
+        ((3, 4200, 1), 33),  # radix selection
         ((1, 3000, 3), 100),
-        ((2048, 520, 1), 33),  # in narrow blocks
-        ((1, 40_000, 1), 5000),  # in several blocks, and a radix sort
+        ((2048, 1030, 1), 33),  # in narrow blocks
+        ((1, 100_000, 1), 9000),  # in several blocks, and a radix sort
         ((2, 8200, 1), 9),  # groups
         ((1, 70_001, 1), 2),
         ((1, 70_001, 2), 1050),
@@ -84,8 +95,15 @@ def test_top_k(shape, k, dtype):
         sorting.check_top_k(x, k, 1, "largest" if seed else "smallest")
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("length", [9000, 100_000])
+def test_top_k_skips_the_digits_that_ties_share(length, dtype):
+    for mask in (0xF, 0xFF00, 0x7F00FF, 0x40000FFF):
+        sorting.check_top_k(draw((2, length), dtype, "any bits") & mask, 2000, 1, "largest")
+
+
 @every_width
-@pytest.mark.parametrize("length", [1, 256, 4096, 4097, 270_000])
+@pytest.mark.parametrize("length", [1, 256, 4096, 4097, 16_384, 16_385, 270_000])
 def test_searchsorted_in_a_tree(length, dtype):
     searching.check_searchsorted(length, 2**18 + 5, dtype, "specials", 0)
 
@@ -181,15 +199,17 @@ def test_where(condition_dtype, dtype):
     ("x_shape", "w_shape", "options"),
     [
         ((3, 70, 19, 21), (70, 1, 3, 5), {"padding": ((1, 1), (4, 0))}),  # pairs of groups
+        ((1, 131, 5, 9), (131, 1, 2, 3), {}),  # several slices of them
         ((2, 3, 30, 25), (3, 1, 19, 11), {"stride": (2, 1), "padding": ((9, 9), (-1, 2))}),
         ((2, 4, 1, 700), (20, 1, 1, 40), {"dilation": (1, 3)}),  # several filters, in one row
+        ((2, 3, 1, 301), (3, 1, 1, 9), {"padding": ((0, 0), (4, 4))}),  # which is not aligned
         ((2, 3, 3, 44), (3, 1, 2, 13), {"padding": ((1, 0), (7, 5))}),  # packed rows
         ((2, 4, 3, 28), (10, 2, 1, 4), {"padding": ((0, 0), (3, 0))}),
         ((3, 6, 21, 19), (14, 3, 3, 5), {"stride": (2, 1), **convolving.SAME}),  # a filter bank
         ((2, 8, 9, 11), (16, 4, 6, 2), {"spread": (2, 2), "padding": ((4, 1), (1, 3))}),
         *(  # marching
             ((2, c, 37, width), (c, 1, k, k), convolving.SAME)
-            for c, k, width in [(6, 3, 24), (3, 3, 27), (3, 5, 30), (3, 7, 29)]
+            for c, k, width in [(6, 3, 24), (3, 3, 27), (3, 5, 30), (3, 7, 29), (3, 9, 26)]
         ),
     ],
     ids=str,

@@ -76,13 +76,13 @@ void Conv(const ConvProblem& p, const Broadcast& batch, const Workers& workers) 
   const ConvGeometry& g = p.geometry;
   if (batch.size() == 0 || Volume(g.output()) == 0) return;
   const bool banked = SuitsFilterBank(p, batch);
-  CheckSuitability(p, banked * batch.size());
+  CheckSuitability(p, banked ? std::optional(batch.size()) : std::nullopt);
   if (p.w.dtype != p.x.dtype || (p.y.dtype != p.x.dtype && p.y.dtype.bytes != 4))
     throw Declined{"its dtypes are mixed"};
   if (banked) return ForwardByFilterBank(p, batch, workers);
   if (ForwardByMarching(p, batch, workers)) return;
   VisitTile(p, [&]<typename T>(auto format, T) {
-    const Sweep s(p, T::kShape);
+    const Sweep s(p, T::kShape, Sweep::kAnywhere, kWidestForwardSlice);
     const int threads = CheckedThreads(batch.size() * s.slices.value() * s.slice.value() *
                                        s.strips.value() * s.lines.value());
     workers.Launch(Forward<T>, {CeilDiv(threads, kBlock)}, s, {p, s, batch}, format, threads);

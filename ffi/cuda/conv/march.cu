@@ -1,4 +1,4 @@
-// The common depthwise windows, 3x3 to 7x7 without stride or dilation, with the weights in
+// The common depthwise windows, 3x3 to 9x9 without stride or dilation, with the weights in
 // registers. A thread marches down a band of a few columns. Each row that it loads goes into the
 // sums of all the output rows whose windows hold it, and finishes the first of those. So every
 // input is loaded and converted once per band, and most instructions are multiply-adds.
@@ -20,8 +20,11 @@ struct March {
   bool packs_output;  // whether a band of a row can be stored at once
 };
 
+// Blocks, such that the registers hold that many weights without spilling.
+constexpr int LeastResident(int weights) { return weights > 49 ? 3 : weights > 25 ? 4 : 5; }
+
 template <typename T, int kTaps>
-__global__ void __launch_bounds__(kThreads, kTaps * kTaps * T::kGroups > 25 ? 4 : 5)
+__global__ void __launch_bounds__(kThreads, LeastResident(kTaps * kTaps * T::kGroups))
     MarchDown(const __grid_constant__ Sweep s, const __grid_constant__ ForwardArrays<T> arrays,
               typename T::Format format, March march) {
   using Real = T::Real;
@@ -110,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, kTaps * kTaps * T::kGroups > 25 ? 4 
 template <typename T, int kTaps>
 void MarchAs(const ConvProblem& p, const Broadcast& batch, typename T::Format format,
              const Workers& workers) {
-  const Sweep s(p, T::kShape, Sweep::kConsecutive);
+  const Sweep s(p, T::kShape, Sweep::kConsecutive, kWidestForwardSlice);
   const int64_t bands = CeilDiv(s.along.output, kBand),
                 columns = batch.size() * bands * s.slices.value() * s.slice.value();
   // A leg repeats kTaps - 1 rows of the one before, so legs are only as many as keep the GPU evenly
@@ -131,7 +134,7 @@ bool ForwardByMarching(const ConvProblem& p, const Broadcast& batch, const Worke
   const ConvGeometry& g = p.geometry;
   const int64_t taps = g.rows.taps, bytes = p.x.dtype.bytes;
   if (g.in_channels * g.out_channels > 1 || !IsPlain(g.rows) || !IsPlain(g.columns) ||
-      g.columns.taps != taps || (taps != 3 && taps != 5 && taps != 7) ||
+      g.columns.taps != taps || taps % 2 == 0 || taps < 3 || taps > 9 ||
       (bytes != 2 && bytes != 4) || p.y.dtype != p.x.dtype ||
       (!ChannelsAreAdjacent(p) && g.columns.output < kLeastPlanarWidth)) {
     return false;
@@ -144,7 +147,8 @@ bool ForwardByMarching(const ConvProblem& p, const Broadcast& batch, const Worke
       const auto three = CanPairGroups(p) ? MarchAs<Tile<Format, 2, 1>, 3> : MarchAs<Single, 3>;
       (taps == 3   ? three
        : taps == 5 ? MarchAs<Single, 5>
-                   : MarchAs<Single, 7>)(p, batch, format, workers);
+       : taps == 7 ? MarchAs<Single, 7>
+                   : MarchAs<Single, 9>)(p, batch, format, workers);
     }
   });
   return true;

@@ -5,6 +5,10 @@
 
 namespace numr {
 
+// Of the channels that neighbouring threads take. A cut between slices is seldom aligned, so two
+// blocks write parts of one sector; yet much wider slices crowd a pixel's neighbours out of L1.
+inline constexpr int kWidestForwardSlice = 128;
+
 template <typename T>
 struct ForwardArrays {
   ForwardArrays(const ConvProblem& p, const Sweep& sweep, const Broadcast& batch)

@@ -34,13 +34,20 @@ ConvAxis ChooseAxis(const ConvProblem& p) {
   return std::pair(rows.taps, tall) > std::pair(columns.taps, wide) ? kRow : kColumn;
 }
 
+// How many strips take turns along a single row. More let a warp move whole lines at once, while
+// fewer make longer combs, which load each input less often.
+int64_t Interleaving(const ConvGeometry& g, const SpatialAxis& a) {
+  if (a.stride > 1 || a.input_dilation > 1 || a.taps == 1) return kWarp;
+  return g.in_channels * g.out_channels == 1 && a.taps <= kWarp ? 2 : 8;
+}
+
 // The one boundary with cuDNN, in products per tap of a group. Its tensor cores take over soonest
 // where channels are adjacent, which is their own layout, and next where the channels fill them.
-int64_t MostProducts(const ConvProblem& p, int64_t banked_images) {
+int64_t MostProducts(const ConvProblem& p, std::optional<int64_t> banked_images) {
   // A thread takes its terms in turn, each for as long as cuDNN spends on so many elements.
   constexpr int64_t kElementsPerTerm = 40'000, kTermsPerLaunch = 128;
   const ConvGeometry& g = p.geometry;
-  const int64_t elements = banked_images * (Volume(g.input()) + Volume(g.output()));
+  const int64_t elements = banked_images.value_or(0) * (Volume(g.input()) + Volume(g.output()));
   if (ChannelsAreAdjacent(p)) return 15;
   if (!banked_images || g.in_channels * g.taps() > kTermsPerLaunch + elements / kElementsPerTerm)
     return 64;
@@ -77,7 +84,7 @@ int CheckedThreads(int64_t threads) {
   return threads;
 }
 
-void CheckSuitability(const ConvProblem& p, int64_t banked_images) {
+void CheckSuitability(const ConvProblem& p, std::optional<int64_t> banked_images) {
   const ConvGeometry& g = p.geometry;
   // Stock JAX gives wrong results there, so declining is no way out.
   Require(std::max({g.rows.input, g.rows.output, g.columns.input, g.columns.output}) < kLimit,
@@ -97,7 +104,7 @@ void CheckSuitability(const ConvProblem& p, int64_t banked_images) {
   if (Volume(g.weights()) >= kLimit) throw Declined{"it has over 2**31 weights"};
 }
 
-Sweep::Sweep(const ConvProblem& p, TileShape tile, Strips placing) {
+Sweep::Sweep(const ConvProblem& p, TileShape tile, Strips placing, int widest_slice) {
   const ConvGeometry& g = p.geometry;
   const bool adjacent = ChannelsAreAdjacent(p),
              consecutive = tile.packed || placing == kConsecutive;
@@ -108,7 +115,8 @@ Sweep::Sweep(const ConvProblem& p, TileShape tile, Strips placing) {
 
   int64_t period = Period(a);
   if (!adjacent && !consecutive && b.output < kStrip / 2) {
-    period *= CeilDiv(std::clamp<int64_t>(CeilDiv(a.output, kStrip), 1, kWarp), period / a.stride);
+    period *= CeilDiv(std::clamp<int64_t>(CeilDiv(a.output, kStrip), 1, Interleaving(g, a)),
+                      period / a.stride);
   }
   const int64_t outputs = period / a.stride, taps = a.taps > 1 ? period / a.dilation : 1;
   output_step = outputs, tap_step = taps, input_step = period / a.input_dilation;
@@ -122,7 +130,7 @@ Sweep::Sweep(const ConvProblem& p, TileShape tile, Strips placing) {
   in_channels = g.in_channels, filters = g.out_channels;
   tiles_per_group = CeilDiv(filters, tile.filters);
   tiles = g.groups / tile.groups * tiles_per_group.value();
-  slices = adjacent ? CeilDiv(tiles, kWarp) : tiles;
+  slices = adjacent ? CeilDiv(tiles, widest_slice) : tiles;
   slice = CeilDiv(tiles, slices.value());
 
   const auto strides_of = [&](const View& view) {

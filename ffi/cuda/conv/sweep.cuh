@@ -7,11 +7,13 @@
 // tap by tap.
 //
 // Neighbouring threads take what is adjacent in memory: channels, or else columns, with strips
-// running down the rows. In a single row they take neighbouring outputs, with each strip spread
-// over a warp. If that row is aligned and has no stride or dilation, strips are instead runs of
+// running down the rows. In a single row they take neighbouring outputs, with their strips
+// interleaved. If that row is aligned and has no stride or dilation, strips are instead runs of
 // it, and *packed*: they move four elements at a time, and combs start where a pack does, on
 // absent taps.
 #pragma once
+
+#include <optional>
 
 #include "common/conv_problem.h"
 #include "cuda/conv/formats.cuh"
@@ -77,7 +79,8 @@ struct SweptAxis {
 
 struct Sweep {
   enum Strips { kAnywhere, kConsecutive };  // the second makes them runs of a row
-  Sweep(const ConvProblem& problem, TileShape tile, Strips strips = kAnywhere);
+  Sweep(const ConvProblem& problem, TileShape tile, Strips strips = kAnywhere,
+        int widest_slice = kWarp);
 
   struct Comb {
     int first_tap, taps;
@@ -189,8 +192,8 @@ NUMR_DEVICE void LoadStrip(typename T::Held (&stacks)[kCount], const typename T:
 }
 
 // These decline what cuDNN does better, and what does not fit the sweep's 32-bit arithmetic.
-// `banked_images` is 0 unless the filter bank would take the problem.
-void CheckSuitability(const ConvProblem& problem, int64_t banked_images);
+// `banked_images` is given if the filter bank would take the problem.
+void CheckSuitability(const ConvProblem& problem, std::optional<int64_t> banked_images = {});
 int CheckedThreads(int64_t threads);
 
 inline bool IsPlain(const SpatialAxis& a) {

@@ -178,7 +178,7 @@ void ConvWeightGradient(const ConvProblem& p, const Broadcast& batch, const Work
   if (batch.size() == 0 || Volume(g.weights()) == 0) return;
   if (Volume(g.output()) == 0)
     return workers.Fill(p.w.data, 0, batch.size() * Volume(g.weights()) * p.w.dtype.bytes);
-  CheckSuitability(p, 0);
+  CheckSuitability(p);
   if (p.y.dtype != p.x.dtype || (p.w.dtype != p.x.dtype && p.w.dtype.bytes != 4))
     throw Declined{"its dtypes are mixed"};
   VisitTile(p, [&]<typename T>(auto format, T) { GradientAs<T>(p, batch, format, workers); });
