@@ -142,6 +142,15 @@ def _only_if(needed: jax.Array, compute: Callable[[], Any], otherwise: Any) -> A
     )[1]
 
 
+@jax.custom_batching.custom_vmap
+def _anywhere(flags: jax.Array) -> jax.Array:
+    """Over mapped axes too: a mapped conditional runs both branches, and fails on a mesh."""
+    return flags.any()
+
+
+_anywhere.def_vmap(lambda _size, _mapped, flags: (_anywhere(flags), False))
+
+
 def _cofactors(a: jax.Array) -> jax.Array:
     """The cofactors, in a form whose derivatives do not divide by small singular values.
 
@@ -164,7 +173,7 @@ def _cofactors(a: jax.Array) -> jax.Array:
         det_m = (m * small)[..., :1, :].sum(-1, keepdims=True)
         return det_m * inverse + matmul(matmul(left, small), right)
 
-    scaled = lax.cond(u.any(), corrected, lambda inverse: inverse, b.inverse)
+    scaled = lax.cond(_anywhere(u != 0), corrected, lambda inverse: inverse, b.inverse)
     others = sum(e.sum((-2, -1), keepdims=True) - e for e in exponents)
     return _times_power_of_two(
         b.mantissa[..., None, None] * scaled, b.exponent[..., None, None] + others

@@ -144,3 +144,17 @@ def test_an_explicitly_sharded_working_axis_is_treated_as_jax_treats_it(ours, st
                 ours(x)
         else:
             assert_same(ours(x), expected)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
+def test_mapped_hessians_of_det_where_one_shard_is_singular(kind):
+    a = draw((4, 5, 5), "float32")
+    a[2, :, 0] = 0
+    expected = np.stack([jax.hessian(nx.det)(matrix) for matrix in a])
+    mesh = make_mesh(AxisType.Explicit if kind == "explicit" else AxisType.Auto)
+    hessians = jax.vmap(jax.hessian(nx.det))
+    if kind == "shard_map":
+        hessians = jax.shard_map(hessians, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    (sharded,) = place([a], mesh, [P("x")])
+    with jax.set_mesh(mesh):
+        np.testing.assert_allclose(jax.jit(hessians)(sharded), expected, atol=1e-3)

@@ -5,7 +5,7 @@
 
 namespace numr {
 
-// Of the channels that neighbouring threads take. A cut between slices is seldom aligned, so two
+// In tiles of channels. A cut between slices is seldom aligned, so two
 // blocks write parts of one sector; yet much wider slices crowd a pixel's neighbours out of L1.
 inline constexpr int kWidestForwardSlice = 128;
 

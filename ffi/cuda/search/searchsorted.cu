@@ -1,5 +1,6 @@
 // Where a table has many queries, a block or a warp copies it to shared memory as a binary tree in
-// breadth-first order, whose upper levels have no bank conflicts. If it is too long for that, the
+// breadth-first order, whose upper levels have no bank conflicts. If it is a little too long, the
+// tree holds every second or fourth key, and the last steps read the table. Beyond that, the
 // tree holds the top of an index in which each level has every eighth key of the one below, so that
 // one sector of memory serves three steps of the search. Other queries bisect the table where it
 // lies.
