@@ -119,6 +119,12 @@ DENSE = {
     "Winograd, grouped": ((2, 48, 30, 30), (40, 24, 3, 3), {}),
     "Winograd, many channels": ((4, 150, 12, 9), (140, 150, 3, 3), SAME),
     "Winograd, few tiles": ((2, 270, 7, 8), (75, 270, 3, 3), SAME),
+    "Winograd, 5x5": ((2, 35, 21, 18), (83, 35, 5, 5), {"padding": ((2, 2), (4, 1))}),
+    "Winograd, 5x5 on few tiles": ((2, 140, 9, 10), (150, 140, 5, 5), SAME),
+    "Winograd, in a row": ((2, 99, 1, 1001), (131, 99, 1, 3), {"padding": ((0, 0), (2, 0))}),
+    "Winograd, in each row": ((2, 130, 9, 75), (140, 130, 1, 5), {"dilation": (4, 1), **SAME}),
+    "Winograd, dilated": ((2, 35, 45, 37), (51, 35, 3, 3), {"dilation": (2, 3), **SAME}),
+    "Winograd, dilated row": ((2, 90, 1, 1500), (99, 90, 1, 3), {"dilation": (1, 64)}),
     "stem": ((2, 3, 61, 75), (27, 3, 7, 7), {"stride": (2, 2), "padding": ((3, 3), (3, 3))}),
     "pointwise": ((3, 70, 9, 13), (50, 70, 1, 1), {}),
     "strided pointwise": ((2, 20, 15, 40), (33, 20, 1, 1), {"stride": (2, 2)}),
@@ -172,8 +178,9 @@ def test_small_integers_are_exact(name, channels_last, back_end):
     check(x_shape, w_shape, np.float32, channels_last, **options, whole_numbers=True)
 
 
-def test_the_highest_precision_turns_winograd_off(on_cpu):
-    x_shape, w_shape, options = DENSE["Winograd"]
+@pytest.mark.parametrize("name", [name for name in DENSE if "Winograd" in name])
+def test_the_highest_precision_turns_winograd_off(name, on_cpu):
+    x_shape, w_shape, options = DENSE[name]
     with pytest.raises(AssertionError):
         check(x_shape, w_shape, np.float32, True, **options, whole_numbers=True)
     check(x_shape, w_shape, np.float32, True, **options, whole_numbers=True, precision="highest")
@@ -209,6 +216,18 @@ def test_any_geometry(seed, dtype, channels_last):
     check_random_geometry(seed, dtype, channels_last)
 
 
+@given(st.integers(0, 2**32), st.sampled_from([np.float32, np.float64]), st.booleans())
+def test_any_layer_for_winograd(seed, dtype, channels_last):
+    rng = np.random.default_rng(seed)
+    groups, channels, filters = rng.integers([1, 24, 24], [3, 80, 80]).tolist()
+    sizes, dilation = rng.integers(1, 33, 2).tolist(), rng.choice([1, 1, 2, 3], 2).tolist()
+    taps = int(rng.choice([3, 5]))
+    padding = [tuple(rng.integers(-min(size // 2, 2), 8, 2).tolist()) for size in sizes]
+    window = (1 if rng.random() < 0.2 else taps, taps)
+    shapes = (2, groups * channels, *sizes), (groups * filters, channels, *window)
+    check(*shapes, dtype, channels_last, padding=padding, dilation=dilation)
+
+
 @given(st.integers(0, 2**32), st.sampled_from([np.float32, np.float64, np.float16]), st.booleans())
 def test_any_depthwise_layer(seed, dtype, channels_last):
     """Square and flat windows with equal strides have kernels of their own."""
@@ -230,6 +249,9 @@ def test_any_depthwise_layer(seed, dtype, channels_last):
     "name",
     [
         "Winograd",
+        "Winograd, 5x5",
+        "Winograd, dilated",
+        "Winograd, in each row",
         "stem",
         "transposed",
         "few filters",
@@ -299,6 +321,8 @@ def test_a_causal_convolution_is_exactly_causal(groups, channels_last, back_end)
         "Winograd",
         "Winograd, grouped",
         "Winograd, few tiles",
+        "Winograd, 5x5",
+        "Winograd, dilated",
         "stem",
         "pointwise",
         "few pixels",

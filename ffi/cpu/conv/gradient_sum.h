@@ -105,11 +105,17 @@ inline Box ChannelsOf(const Box& block, int channel_axis, Box box) {
 }
 
 // Describes reading the output's gradient as a convolution, so that a Window can present it.
-inline ConvGeometry ReadingOutput(const ConvGeometry& g, int64_t tile = 1) {
-  const auto axis = [tile](const SpatialAxis& a) {
-    return SpatialAxis{a.output, CeilDiv(a.output, tile), tile, tile};
+// Its unit of output is a patch of that size.
+inline ConvGeometry ReadingOutput(const ConvGeometry& g, int64_t height = 1, int64_t width = 1) {
+  const auto axis = [](const SpatialAxis& a, int64_t patch) {
+    return SpatialAxis{a.output, CeilDiv(a.output, patch), patch, patch};
   };
-  return {g.images, g.groups, g.out_channels, g.out_channels, axis(g.rows), axis(g.columns)};
+  return {g.images,
+          g.groups,
+          g.out_channels,
+          g.out_channels,
+          axis(g.rows, height),
+          axis(g.columns, width)};
 }
 
 }  // namespace numr

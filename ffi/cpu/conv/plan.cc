@@ -6,6 +6,7 @@
 #include "cpu/conv/pairs.h"
 #include "cpu/conv/slide.h"
 #include "cpu/conv/window.h"
+#include "cpu/conv/winograd_tiles.h"
 #include "cpu/simd_intrinsics.h"
 
 namespace numr {
@@ -148,19 +149,21 @@ bool SuitsDotProducts(const ConvProblem& problem, int lane_count) {
 bool SuitsWinograd(const ConvProblem& problem, int lane_count, bool for_weight_gradient) {
   // With fewer channels the transforms cost more than they save, and stencils would not be exact.
   constexpr int64_t kLeastChannels = 16;
+  constexpr int64_t kMostTilesPerPatch = 64;  // which then still fits the cache
   const ConvGeometry& g = problem.geometry;
-  const auto fits = [](const SpatialAxis& axis) {
-    return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1;
-  };
-  if (!problem.allow_winograd || !fits(g.rows) || !fits(g.columns) ||
+  if (!problem.allow_winograd || !HasWinogradWindow(g) || TilesPerPatch(g) > kMostTilesPerPatch ||
       std::min(g.in_channels, g.out_channels) < std::max<int64_t>(kLeastChannels, lane_count)) {
     return false;
   }
-  // Multiply-adds per pair of channels. The constants are the transforms' costs in the same unit.
-  const double tiles = g.images * CeilDiv(g.rows.output, 4) * CeilDiv(g.columns.output, 4);
-  const double transformed = tiles * (36 + 300.0 / g.in_channels + 300.0 / g.out_channels) +
-                             (for_weight_gradient ? 600 : 220);
-  return transformed < 9.0 * Pixels(g.output());
+  // In 1-D we promise that no bit of an output depends on an input outside its window.
+  if (g.rows.taps == 1 && !for_weight_gradient) return false;
+  // Multiply-adds per pair of channels. The constants are the transforms' costs in the same unit,
+  // for each point.
+  const double per_tile = 1 + 8.3 / g.in_channels + 8.3 / g.out_channels;
+  const double transformed =
+      PointsOf(g) * (TilesIn(g, InPatches(g).output()) * per_tile + (for_weight_gradient ? 17 : 6));
+  const int at_once = !for_weight_gradient && SuitsPairs(problem) ? 2 : 1;
+  return transformed * at_once < g.taps() * Pixels(g.output());
 }
 
 Extents Boxes::largest() const {

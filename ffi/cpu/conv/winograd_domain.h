@@ -1,35 +1,28 @@
-// A 3x3 convolution in Winograd's domain (winograd_transforms.h) is 36 independent matrix products.
+// In Winograd's domain (winograd_transforms.h), a convolution is a matrix product for each point.
 #pragma once
 
 #include <atomic>
 
 #include "cpu/conv/window.h"
-#include "cpu/conv/winograd_transforms.h"
+#include "cpu/conv/winograd_tiles.h"
 
 namespace numr {
 
-// The same convolution with a tile as its unit of output.
-inline ConvGeometry InTiles(ConvGeometry g) {
-  for (SpatialAxis* axis : {&g.rows, &g.columns}) {
-    *axis = {axis->input,  CeilDiv(axis->output, kWinogradTile), kWinogradSpan, kWinogradTile, 1, 1,
-             axis->padding};
-  }
-  return g;
-}
-
-// 36 matrices, one per point, with rows of whole vectors.
+// A matrix for each point, with rows of whole vectors.
 template <typename T>
 class Domain {
  public:
-  Domain(int64_t rows, int64_t columns) : Domain(rows, columns, nullptr) {
+  Domain(int points, int64_t rows, int64_t columns) : Domain(points, rows, columns, nullptr) {
     data_ = storage_.Reserve(size());
   }
-  Domain(int64_t rows, int64_t columns, T* data)
-      : row_(ScratchStrides<T>({1, 1, RoundUp(columns, kLanes<T>), 1, 1}, false)[kColumn]),
+  Domain(int points, int64_t rows, int64_t columns, T* data)
+      : points_(points),
+        row_(ScratchStrides<T>({1, 1, RoundUp(columns, kLanes<T>), 1, 1}, false)[kColumn]),
         point_(ScratchStrides<T>({1, 1, 1, 1, rows * row_}, true)[kChannel]),
         data_(data) {}
 
-  int64_t size() const { return kWinogradPoints * point_; }
+  int64_t size() const { return points_ * point_; }
+  int points() const { return points_; }
   int64_t row() const { return row_; }
   T* Point(int point) const { return data_ + point * point_; }
 
@@ -45,36 +38,43 @@ class Domain {
   }
 
  private:
+  int points_;
   int64_t row_, point_;
   T* data_;
   Scratch<T> storage_;
 };
 
-// Transforms the tiles of a Window's boxes.
-template <typename T, typename Transform>
+// Transforms the tiles of an array's boxes. `reading` says what a patch covers there.
+template <typename T, template <int> typename Transform>
 class TileReader {
  public:
-  TileReader(const ConvGeometry& tiled, const View& view, const Extents& largest)
-      : window_(tiled, view, largest, false, Aliasing::kNever) {}
+  TileReader(const ConvGeometry& g, const ConvGeometry& reading, const View& view,
+             const Extents& largest)
+      : g_(g), window_(reading, view, largest, false, Aliasing::kNever) {}
 
   // Writes a row per tile and a column per channel, from the given corner on.
   void Read(const Box& box, const Domain<T>& to, int64_t first_row = 0, int64_t first_column = 0) {
-    const T* const elements = window_.Load(box);
-    const int64_t row_step = window_.Tap(1, 0), column_step = window_.Tap(0, 1);
-    ListPixels(box.size, window_.steps(), 1, tiles_);
-    for (size_t tile = 0; tile < tiles_.size(); ++tile) {
-      for (int64_t channel = 0; channel < box.size[kChannel]; channel += kLanes<T>) {
-        const T* const at = elements + tiles_[tile] + channel;
-        TransformTile<Transform>(
-            [=](int i, int j) { return Load(at + i * row_step + j * column_step); },
-            to.Storer(first_row + tile, first_column + channel));
-      }
-    }
+    // Patches touch or overlap, so the window is one dense array.
+    Extents steps = window_.steps();
+    steps[kRow] /= PatchOf(g_.rows), steps[kColumn] /= PatchOf(g_.columns);
+    const View elements = View::Of(const_cast<T*>(window_.Load(box)), steps);
+    const int64_t row_step = steps[kRow] * SpacingOf(g_.rows),
+                  column_step = steps[kColumn] * SpacingOf(g_.columns);
+    VisitWindow(g_, [&]<int kRows, int kColumns>() {
+      ForEachTile(g_, box.size, [&](int64_t tile, const Extents& place) NUMR_INLINE_LAMBDA {
+        const T* const corner = elements.as<T>() + elements.Offset(place);
+        for (int64_t channel = 0; channel < box.size[kChannel]; channel += kLanes<T>) {
+          TransformTile<Transform, kRows, kColumns>(
+              [=](int i, int j) { return Load(corner + channel + i * row_step + j * column_step); },
+              to.Storer(first_row + tile, first_column + channel));
+        }
+      });
+    });
   }
 
  private:
+  const ConvGeometry& g_;
   Window<T> window_;
-  Offsets tiles_;
 };
 
 template <typename V>

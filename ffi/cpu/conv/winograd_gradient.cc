@@ -16,19 +16,20 @@ class GradientKernel {
  public:
   GradientKernel(const ConvProblem& problem, const Extents& block, const Extents& box,
                  std::atomic<bool>* finite)
-      : block_(block),
+      : g_(problem.geometry),
+        block_(block),
         strides_(
             SumStrides(problem.w, block, kFilter, RoundUp(block[kFilter], kLanes<T>) + kLanes<T>)),
         finite_(*finite),
-        x_(InTiles(problem.geometry), problem.x, ChannelsOf({{}, block}, kChannel, {{}, box}).size),
-        dy_(ReadingOutput(problem.geometry, kWinogradTile), problem.y,
+        x_(g_, InPatches(g_), problem.x, ChannelsOf({{}, block}, kChannel, {{}, box}).size),
+        dy_(g_, ReadingOutput(g_, PatchOf(g_.rows), PatchOf(g_.columns)), problem.y,
             ChannelsOf({{}, block}, kFilter, {{}, box}).size),
-        x_tiles_(Pixels(box), block[kChannel]),
-        dy_tiles_(Pixels(box), block[kFilter]),
+        x_tiles_(PointsOf(g_), TilesIn(g_, box), block[kChannel]),
+        dy_tiles_(PointsOf(g_), TilesIn(g_, box), block[kFilter]),
         a_rows_(Progression(block[kChannel], 1)),
         c_rows_(Progression(block[kChannel], Sums(nullptr).row())),
         vectors_(Progression(CeilDiv(block[kFilter], kLanes<T>), kLanes<T>)) {
-    for (int64_t tile = 0; tile < Pixels(box); ++tile)
+    for (int64_t tile = 0; tile < TilesIn(g_, box); ++tile)
       steps_.push_back({tile * x_tiles_.row(), tile * dy_tiles_.row()});
   }
 
@@ -38,9 +39,9 @@ class GradientKernel {
     x_.Read(ChannelsOf(block, kChannel, box), x_tiles_);
     dy_.Read(ChannelsOf(block, kFilter, box), dy_tiles_);
     const Domain<T> sums = Sums(data);
-    for (int point = 0; point < kWinogradPoints; ++point) {
+    for (int point = 0; point < sums.points(); ++point) {
       Products<T>{x_tiles_.Point(point), dy_tiles_.Point(point),
-                  sums.Point(point),     std::span(steps_).first(Pixels(box.size)),
+                  sums.Point(point),     std::span(steps_).first(TilesIn(g_, box.size)),
                   block.size[kChannel],  CeilDiv(block.size[kFilter], kLanes<T>),
                   a_rows_.data(),        c_rows_.data(),
                   vectors_.data(),       vectors_.data(),
@@ -57,28 +58,31 @@ class GradientKernel {
                           ? View::Of(taps_.Reserve(strides_[kGroup]), strides_)
                           : View::Of(data, {1, 0, sums.row(), kWinogradSpan * point, point});
     Vec<T> all{};
-    for (int64_t channel = 0; channel < block.size[kChannel]; ++channel) {
-      for (int64_t filter = 0; filter < block.size[kFilter]; filter += kLanes<T>) {
-        const auto present = Iota<T>() < T(block.size[kFilter] - filter);
-        T* const corner = taps.At({filter, 0, channel}).as<T>();
-        TransformTile<typename WinogradTransforms<T>::WeightTransposed>(
-            sums.Loader(channel, filter), [&](int i, int j, Vec<T> value) NUMR_INLINE_LAMBDA {
-              all += present ? value * 0 : Vec<T>{};
-              Store(corner + i * taps.strides[kRow] + j * taps.strides[kColumn], value);
-            });
+    VisitWindow(g_, [&]<int kRows, int kColumns>() {
+      for (int64_t channel = 0; channel < block.size[kChannel]; ++channel) {
+        for (int64_t filter = 0; filter < block.size[kFilter]; filter += kLanes<T>) {
+          const auto present = Iota<T>() < T(block.size[kFilter] - filter);
+          T* const corner = taps.At({filter, 0, channel}).as<T>();
+          TransformTile<winograd::WeightTransposed, kRows, kColumns>(
+              sums.Loader(channel, filter), [&](int i, int j, Vec<T> value) NUMR_INLINE_LAMBDA {
+                all += present ? value * 0 : Vec<T>{};
+                Store(corner + i * taps.strides[kRow] + j * taps.strides[kColumn], value);
+              });
+        }
       }
-    }
+    });
     NoteNonFinite(all, finite_);
     return taps;
   }
 
  private:
-  Domain<T> Sums(T* data) const { return {block_[kChannel], block_[kFilter], data}; }
+  Domain<T> Sums(T* data) const { return {PointsOf(g_), block_[kChannel], block_[kFilter], data}; }
 
+  const ConvGeometry& g_;
   const Extents block_, strides_;
   std::atomic<bool>& finite_;
-  TileReader<T, typename WinogradTransforms<T>::Input> x_;
-  TileReader<T, typename WinogradTransforms<T>::OutputTransposed> dy_;
+  TileReader<T, winograd::Input> x_;
+  TileReader<T, winograd::OutputTransposed> dy_;
   const Domain<T> x_tiles_, dy_tiles_;
   const Offsets a_rows_, c_rows_, vectors_;
   std::vector<Step> steps_;
@@ -89,7 +93,7 @@ class GradientKernel {
 
 template <typename T>
 bool WinogradWeightGradient(const ConvProblem& problem, Workers workers) {
-  const ConvGeometry tiled = InTiles(problem.geometry);
+  const ConvGeometry tiled = InPatches(problem.geometry);
   Boxes blocks(problem.geometry.weights());
   blocks.SetUnit(kFilter, kLanes<T>), blocks.SetUnit(kChannel, kLanes<T>);
   while (blocks.Split(kGroup)) continue;
@@ -98,7 +102,8 @@ bool WinogradWeightGradient(const ConvProblem& problem, Workers workers) {
       continue;
   }
   Boxes boxes({tiled.images, 1, 1, tiled.rows.output, tiled.columns.output});
-  while (boxes.SplitPixels(tiled, kGradientTiles, 2)) continue;
+  const int64_t least_patches = CeilDiv(kGradientTiles, TilesPerPatch(problem.geometry));
+  while (boxes.SplitPixels(tiled, least_patches, 2)) continue;
   while (blocks.count() * boxes.count() < workers.count() && blocks.Split(kChannel, 2 * kLanes<T>))
     continue;
   std::atomic<bool> finite = true;
