@@ -220,15 +220,16 @@ void Reduce(const SortProblem& problem, int64_t tile_columns, int64_t parts, int
 
 // Sort prunes its networks to k. On many short rows that beats the fixed costs of reducing each.
 bool ReductionPays(AxisShape shape, int64_t k) {
-  constexpr int64_t kShortestReduced = 384, kLongestPruned = 2048, kLengthPerK = 12;
+  constexpr int64_t kShortestReduced = 64, kLongestPruned = 2048;
   const bool fills_lanes = shape.rows() >= kLanes<int32_t> && kVectorBytes > 16;
-  const int64_t transposition = shape.inner > 1 ? 2 : 1;  // which only the reduction needs
+  const double transposition = shape.inner > 1 ? 1.3 : 1;  // which only the reduction needs
+  // Where the two take equally long, as fitted to timings.
   const int64_t pruned =
-      std::min(transposition * (kShortestReduced + kLengthPerK * k), kLongestPruned);
+      std::min<int64_t>(transposition * kLanes<int32_t> * (16 + 10 * std::sqrt(k)), kLongestPruned);
   // For a greater share of the row, selecting and then sorting costs more than sorting it all.
   constexpr int64_t kLeastLengthPerK = 5;
   return kLeastLengthPerK * k <= shape.length &&
-         shape.length >= (fills_lanes ? pruned : kShortestReduced / 6);
+         shape.length >= (fills_lanes ? pruned : kShortestReduced);
 }
 
 }  // namespace
