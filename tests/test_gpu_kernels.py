@@ -64,7 +64,7 @@ def test_sort_skips_the_bytes_that_never_vary(dtype):
     [
         ((150, 5, 1), 1),  # a lane for each row
         ((150, 77, 1), 2),  # teams of lanes
-        ((70, 100, 1), 3),
+        ((70, 60, 1), 3),
         ((9, 7, 1), 7),
         ((9, 60, 1), 13),
         ((9, 300, 1), 25),
@@ -74,6 +74,7 @@ def test_sort_skips_the_bytes_that_never_vary(dtype):
         ((5, 120, 1), 40),  # a network
         ((40, 600, 1), 4),  # warps, whose sample overlaps itself
         ((9, 2048, 1), 32),
+        ((2, 300, 5), 20),
         ((2048, 2049, 1), 3),
         ((1, 9000, 3), 20),
         ((1, 9000, 240), 100),  # transposed

@@ -66,6 +66,14 @@ def test_argsort():
 
 
 @pytest.mark.huge
+@pytest.mark.parametrize("k", [9, 2**25 + 1])
+def test_top_k_of_the_longest_row(k):
+    row = array_of(lambda i: i >= np.uint32(2**31 - 5), np.uint8)[: 2**31]
+    values, indices = nx.top_k(row, k)
+    assert follows(values, lambda i: i < 5) and follows(indices, lambda i: (i - 5) % 2**31)
+
+
+@pytest.mark.huge
 def test_many_rows():
     rows = array_of(lambda i: i % 251, np.uint8)[: LENGTH // 251 * 251].reshape(-1, 251)
     assert follows(nx.sort(rows, descending=True), lambda i: 250 - i % 251)

@@ -102,9 +102,11 @@ Selection ReduceToGroups(const SortProblem& problem, Groups& groups, const Worke
 }
 
 bool SuitsWarps(AxisShape shape, int64_t k) {
-  // A warp alone reads slowly, so long rows must be many enough to keep the memory busy.
+  // A warp alone reads slowly, so long rows must be contiguous, and many enough to keep the memory
+  // busy.
   constexpr int64_t kShort = 2048, kManyRows = 2048;
-  return k <= kWarp && shape.length <= (shape.rows() < kManyRows ? kShort : kLongestTeamRow);
+  const bool streams = shape.rows() >= kManyRows && shape.inner == 1;
+  return k <= kWarp && shape.length <= (streams ? kLongestTeamRow : kShort);
 }
 
 // A team pays for each element, more for wide keys and a large k. A warp pays for each row.
