@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.core import max_dim
 
@@ -98,6 +100,39 @@ def with_named_padding(axis: Axis, name: str) -> Axis:
     """Applies "valid", "same" or another of XLA's names."""
     ((low, high),) = lax.padtype_to_pads([axis.input], [axis.reach + 1], [axis.stride], name)
     return axis._replace(low=low, high=high)
+
+
+def without_dilation(
+    geometry: Geometry, x: jax.Array, y: jax.Array
+) -> tuple[Geometry, jax.Array, jax.Array]:
+    """Deals each image of a batch out into several, on which the same weights act undilated.
+
+    That is done along each axis whose stride divides its dilation. Zeros fill the last places.
+    """
+
+    def deal(batch: jax.Array, at: int, low: int, length: int, hands: int, step: int) -> jax.Array:
+        padding = [(0, 0, 0)] * batch.ndim
+        padding[at] = (low, length * hands * step - low - batch.shape[at], 0)
+        batch = lax.pad(batch, np.zeros((), batch.dtype), padding)
+        batch = lax.slice_in_dim(batch, None, None, step, at)
+        batch = batch.reshape(*batch.shape[:at], length, hands, *batch.shape[at + 1 :])
+        return lax.collapse(jnp.moveaxis(batch, at + 1, 1), 0, 2)
+
+    for i, (name, axis) in enumerate([("rows", geometry.rows), ("columns", geometry.columns)]):
+        if (
+            axis.dilation == 1
+            or axis.taps == 1
+            or axis.input_dilation > 1
+            or axis.dilation % axis.stride
+        ):
+            continue
+        hands = axis.dilation // axis.stride
+        outputs = -(-axis.output // hands)
+        dense = Axis(outputs + axis.taps - 1, axis.taps)
+        x = deal(x, i + 2 - geometry.x_channels_last, axis.low, dense.input, hands, axis.stride)
+        y = deal(y, i + 2 - geometry.y_channels_last, 0, outputs, hands, 1)
+        geometry = geometry._replace(**{name: dense})  # type: ignore[arg-type]
+    return geometry, x, y
 
 
 def _image(channels: int, height: int, width: int, channels_last: bool) -> tuple[int, ...]:

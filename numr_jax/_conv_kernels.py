@@ -4,7 +4,7 @@ All three are derivatives of the one trilinear form <conv(x, w), y>. So the tran
 in an operand is the kernel that gives that operand, and derivatives of any order follow.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from numr_jax._arguments import is_native_float
-from numr_jax._conv_geometry import Geometry
+from numr_jax._conv_geometry import Geometry, without_dilation
 from numr_jax._kernel import Core, Kernel, Results, bilinear_terms, map_items, spread_to
 
 _HIGHEST = ("highest", "float32", "f32_f32_f32", "f64_f64_f64")  # JAX's names for full precision
@@ -161,16 +161,29 @@ def _stock(
         arrays = lax.optimization_barrier(arrays)  # or XLA asks cuDNN for float8, and fails
     for key in arrays.keys() - {"w"}:
         arrays[key] = lax.collapse(arrays[key], 0, contracted) if contracted else arrays[key][None]
-    conv: Any = partial(geometry.stock, precision=precision)
     if name == "y":
         # A result wider than its operands would keep cuDNN from its half-precision kernels.
-        y = conv(arrays["x"], arrays["w"])[0]
+        y = geometry.stock(arrays["x"], arrays["w"], precision)[0]
         return [(_add_bias(y, bias[0].astype(work), geometry) if bias else y).astype(dtype)]
-    shape = (1, *geometry.x_shape) if name == "x" else geometry.w_shape
-    unknown = jnp.zeros_like(arrays["y"], shape=shape)
-    linear = (lambda x: conv(x, arrays["w"])) if name == "x" else partial(conv, arrays["x"])
-    (gradient,) = jax.linear_transpose(linear, unknown)(arrays["y"])
-    return [(gradient[0] if name == "x" else gradient).astype(dtype)]
+    if name == "x":
+        linear = partial(geometry.stock, w=arrays["w"], precision=precision)
+        return [_transposed(linear, (1, *geometry.x_shape), arrays["y"])[0].astype(dtype)]
+
+    def of_weights(geometry: Geometry, x: jax.Array, dy: jax.Array) -> jax.Array:
+        return _transposed(partial(geometry.stock, x, precision=precision), geometry.w_shape, dy)
+
+    gradient = lax.platform_dependent(
+        arrays["x"],
+        arrays["y"],
+        # XLA does not ask cuDNN for a dilated weight gradient, and takes ten times as long or more.
+        cuda=lambda x, dy: of_weights(*without_dilation(geometry, x, dy)),
+        default=partial(of_weights, geometry),
+    )
+    return [gradient.astype(dtype)]
+
+
+def _transposed(linear: Callable[..., Any], shape: tuple[int, ...], dy: jax.Array) -> jax.Array:
+    return jax.linear_transpose(linear, jnp.zeros_like(dy, shape=shape))(dy)[0]
 
 
 NATIVE = Passes(Kernel)

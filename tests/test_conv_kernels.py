@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numr_jax as nx
+from numr_jax._conv_geometry import Axis, Geometry, without_dilation
 from tests.data import FLOATS, as_numbers, assert_identical
 from tests.ops import ON_GPU, both_back_ends
 
@@ -186,6 +187,23 @@ def test_the_highest_precision_turns_winograd_off(name, on_cpu):
     check(x_shape, w_shape, np.float32, True, **options, whole_numbers=True, precision="highest")
     with jax.default_matmul_precision("highest"):
         check(x_shape, w_shape, np.float32, True, **options, whole_numbers=True)
+
+
+@given(st.integers(0, 2**32), st.booleans())
+def test_dealing_images_out_keeps_the_weight_gradient(seed, channels_last):
+    rng = np.random.default_rng(seed)
+    fields = rng.integers([20, 1, 1, 1, 1, -2, -2], [40, 4, 4, 7, 3, 5, 5], (2, 7)).tolist()
+    geometry = Geometry(2, 4, 6, *[channels_last] * 3, *(Axis(*axis) for axis in fields))
+    x, dy = (
+        rng.integers(-3, 4, (2, *s)).astype("f4") for s in (geometry.x_shape, geometry.y_shape)
+    )
+
+    def gradient(geometry, x, dy):
+        weights = np.zeros(geometry.w_shape, "f4")
+        return jax.vjp(lambda w: geometry.stock(x, w, "highest"), weights)[1](dy)[0]
+
+    expected = gradient(geometry, x, dy)
+    np.testing.assert_allclose(gradient(*without_dilation(geometry, x, dy)), expected, atol=0.01)
 
 
 def test_a_weight_gradient_over_many_small_planes():

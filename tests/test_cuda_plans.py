@@ -90,6 +90,12 @@ def test_a_dense_layers_bias_is_added_in_its_own_shape(rank, as_if_on_a_gpu):
     assert re.search(r"stablehlo.add .* : (.*)", text)[1] == shape
 
 
+def test_a_dilated_weight_gradient_is_one_that_cudnn_knows(as_if_on_a_gpu):
+    gradient = jax.grad(lambda x, w: nx.conv2d(x, w, dilation=3, channels_last=True).sum(), 1)
+    text = lowered(gradient, floats(2, 40, 40, 32), floats(3, 3, 32, 64))
+    assert re.findall(r"stablehlo.convolution.*?stride = \[(.*?)\]", text) == ["1, 1"]
+
+
 def test_a_signal_that_cudnn_gets_wrong_is_refused(as_if_on_a_gpu):
     with pytest.raises(ValueError, match=r"axes of under 2\*\*31"):
         lowered(nx.conv1d, floats(1, 2**31), floats(1, 1, 2))
