@@ -175,7 +175,7 @@ def _stock(
     gradient = lax.platform_dependent(
         arrays["x"],
         arrays["y"],
-        # XLA does not ask cuDNN for a dilated weight gradient, and takes ten times as long or more.
+        # In JAX's form, a dilated layer's gradients take over ten times as long as in PyTorch.
         cuda=lambda x, dy: of_weights(*without_dilation(geometry, x, dy)),
         default=partial(of_weights, geometry),
     )
