@@ -110,6 +110,8 @@ def check(
         ["y", "dx", "dw"], run(x, w, dy, *geometry, channels_last, precision), expected, strict=True
     ):
         assert (actual.shape, actual.dtype) == (exact.shape, x.dtype)
+        if whole_numbers:
+            exact = as_numbers(exact.astype(dtype))
         scale = max(np.linalg.norm(exact), 4 * bool(exact.any()))  # a few terms may cancel
         assert np.linalg.norm(as_numbers(actual) - exact) <= tolerance * scale, name
 
@@ -246,11 +248,10 @@ def test_any_layer_for_winograd(seed, dtype, channels_last):
     check(*shapes, dtype, channels_last, padding=padding, dilation=dilation)
 
 
-@given(st.integers(0, 2**32), st.sampled_from([np.float32, np.float64, np.float16]), st.booleans())
-def test_any_depthwise_layer(seed, dtype, channels_last):
+def check_random_depthwise_layer(seed, dtype, channels_last, most_groups=20, **options):
     """Square and flat windows with equal strides have kernels of their own."""
     rng = np.random.default_rng(seed)
-    groups, *sizes = (int(most ** rng.uniform(0.1, 1)) for most in (20, 200, 200))
+    groups, *sizes = (int(most ** rng.uniform(0.1, 1)) for most in (most_groups, 200, 200))
     taps, scale = int(rng.choice([3, 3, 5, 7])), rng.integers(4)
     stride, dilation, spread = ((1 + int(scale == i),) * 2 for i in range(3))
     padding = [tuple(rng.integers(-min(size // 2, 2), 8, 2).tolist()) for size in sizes]
@@ -258,7 +259,41 @@ def test_any_depthwise_layer(seed, dtype, channels_last):
     if rng.random() < 0.3:
         window, sizes, padding[0] = (1, taps - seed % 2), (1 + seed % 3, 9 * sizes[1]), (0, 0)
     shapes = (2, groups, *sizes), (groups * int(rng.choice([1, 1, 2])), 1, *window)
-    check(*shapes, dtype, channels_last, stride, padding, dilation, spread)
+    check(*shapes, dtype, channels_last, stride, padding, dilation, spread, **options)
+
+
+@given(st.integers(0, 2**32), st.sampled_from([np.float32, np.float64, np.float16]), st.booleans())
+def test_any_depthwise_layer(seed, dtype, channels_last):
+    check_random_depthwise_layer(seed, dtype, channels_last)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("seed", range(25))
+def test_a_depthwise_bfloat16_layer_is_rounded_once(seed, channels_last, on_cpu):
+    """It is widened in registers, where a vector holds twice as many lanes."""
+    check_random_depthwise_layer(seed, jnp.bfloat16, channels_last, 100, whole_numbers=True)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("shape", [(2, 67, 9, 35), (2, 5, 20, 70), (3, 33, 1, 600), (2, 40, 4, 5)])
+@pytest.mark.parametrize("poisoned", ["x", "w"])
+def test_depthwise_bfloat16_is_float32_rounded(shape, channels_last, poisoned, on_cpu):
+    """With a bias, and with infinities and NaNs that must not reach the lane beside theirs."""
+    rng = np.random.default_rng(0)
+    groups, rows = shape[1], min(shape[2], 3)
+    x, w, bias = (
+        rng.integers(-40, 41, size).astype("f4") for size in (shape, (groups, 1, rows, 3), groups)
+    )
+    (x if poisoned == "x" else w).flat[[0, 13, 22, -1]] = np.inf, np.nan, -np.inf, -np.nan
+    if channels_last:
+        x, w = x.transpose(0, 2, 3, 1), w.transpose(2, 3, 1, 0)
+
+    def conv(dtype):
+        arrays = (array.astype(dtype) for array in (x, w, bias))
+        y = nx.conv2d(*arrays, padding="same", groups=groups, channels_last=channels_last)
+        return as_numbers(np.asarray(y).astype(jnp.bfloat16))
+
+    np.testing.assert_array_equal(conv(jnp.bfloat16), conv(np.float32))
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

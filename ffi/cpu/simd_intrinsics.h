@@ -135,7 +135,8 @@ NUMR_INLINE int32_t* AppendSetBits(uint64_t bits, int32_t first, int32_t* out) {
 // For loads and stores of adjacent lanes, which do not touch the memory of the others.
 #if defined(__AVX512F__)
 template <typename T>
-using LaneMask = std::conditional_t<sizeof(T) == 4, __mmask16, __mmask8>;
+using LaneMask = std::conditional_t<sizeof(T) == 2, __mmask32,
+                                    std::conditional_t<sizeof(T) == 4, __mmask16, __mmask8>>;
 #else
 template <typename T>
 using LaneMask = Vec<IntegerOf<T>>;
@@ -147,7 +148,7 @@ NUMR_INLINE LaneMask<T> LanesBetween(int64_t begin, int64_t end) {
   const auto below = [](int64_t bound) -> LaneMask<T> {
     const IntegerOf<T> count = std::clamp<int64_t>(bound, 0, kLanes<T>);
 #if defined(__AVX512F__)
-    return (1 << count) - 1;
+    return (uint64_t{1} << count) - 1;
 #else
     return Iota<IntegerOf<T>>() < count;
 #endif
@@ -159,6 +160,7 @@ NUMR_INLINE LaneMask<T> LanesBetween(int64_t begin, int64_t end) {
 template <typename T>
 NUMR_INLINE Vec<T> LoadWhere(LaneMask<T> mask, const T* from) {
 #if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 2) return Vec<T>(_mm512_maskz_loadu_epi16(mask, from));
   if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps(mask, from);
   if constexpr (sizeof(T) == 8) return _mm512_maskz_loadu_pd(mask, from);
 #elif defined(__AVX2__)
@@ -176,6 +178,7 @@ NUMR_INLINE Vec<T> LoadWhere(LaneMask<T> mask, const T* from) {
 template <typename T>
 NUMR_INLINE void StoreWhere(LaneMask<T> mask, T* to, Vec<T> v) {
 #if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 2) _mm512_mask_storeu_epi16(to, mask, __m512i(v));
   if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, mask, v);
   if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, mask, v);
 #else

@@ -54,11 +54,32 @@ bool HasTerms(const ConvGeometry& g) {
 }
 
 template <typename T>
+bool ForwardByStrips(const ConvProblem& problem, Workers workers) {
+  if (!HasTerms(problem.geometry) || !SuitsStrips(problem, kLanes<T>, false)) return false;
+  if constexpr (kHasBFloat16Strips) {
+    if (SuitsBFloat16Strips(problem)) return StripForward<BFloat16>(problem, workers);
+  }
+  return StripForward<T>(problem, workers);
+}
+
+bool SlideInBFloat16(ConvProblem p, Workers workers) {
+  if (!SuitsBFloat16Slides(p)) return false;
+  const Lanes lanes = ChooseLanes(p, kLanes<BFloat16>, false);
+  if (!Slides(p.geometry, lanes)) return false;
+  // The bias was widened from the output's dtype, so narrowing it is exact.
+  std::vector<BFloat16> bias(p.bias ? p.geometry.groups * p.geometry.out_channels : 0);
+  const View narrow = View::Of(bias.data(), {1});
+  Copy({const_cast<std::byte*>(p.bias), kFloatDType<float>, {1}}, narrow,
+       {std::ssize(bias), 1, 1, 1, 1});
+  if (p.bias) p.bias = narrow.data;
+  DepthwiseForward<BFloat16>(p, lanes, workers);
+  return true;
+}
+
+template <typename T>
 void Forward(const ConvProblem& problem, Workers workers) {
   workers = workers.For(ConvCycles(problem.geometry));
-  if (HasTerms(problem.geometry) && SuitsStrips(problem, kLanes<T>, false) &&
-      StripForward<T>(problem, workers))
-    return;
+  if (ForwardByStrips<T>(problem, workers)) return;
   ForEachPhase(problem, [&](const ConvProblem& phase) {
     const ConvGeometry& g = phase.geometry;
     const Workers team = workers.For(ConvCycles(g));
@@ -68,6 +89,7 @@ void Forward(const ConvProblem& problem, Workers workers) {
     } else if (SuitsDotProducts(phase, kLanes<T>)) {
       DotProductForward<T>(phase, team);
     } else if (!SuitsWinograd(phase, kLanes<T>, false) || !WinogradForward<T>(phase, team)) {
+      if (SlideInBFloat16(phase, team)) return;
       const Lanes lanes = ChooseLanes(phase, kLanes<T>, false);
       Slides(g, lanes) ? DepthwiseForward<T>(phase, lanes, team)
                        : DenseForward<T>(phase, lanes, team);

@@ -2,12 +2,19 @@
 #pragma once
 
 #include "common/conv_problem.h"
+#include "cpu/conv/wide.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 
 namespace numr {
 
-// Copies between any layouts. One side may be a narrow float if the other is float32.
+inline bool IsBFloat16(const View& view) { return view.dtype == kFloatDType<BFloat16>; }
+inline bool IsAllBFloat16(const ConvProblem& p) {
+  return IsBFloat16(p.x) && IsBFloat16(p.w) && IsBFloat16(p.y);
+}
+
+// Copies between any layouts. One side may be a narrow float if the other is float32, or if both
+// are bfloat16.
 void Copy(const View& from, const View& to, const Extents& extents);
 
 void FillWithZeros(const View& to, const Extents& extents);
@@ -16,9 +23,10 @@ void FillWithZeros(const View& to, const Extents& extents);
 // values.
 template <typename T>
 bool AllFinite(const T* values, int64_t count) {
-  Vec<T> zeros{};
-  for (int64_t i = 0; i < count; i += kLanes<T>) zeros += Load(values + i) * 0;
-  return Reduce(zeros, std::plus<>()) == 0;
+  Wide<T> zeros{};
+  for (int64_t i = 0; i < count; i += kLanes<T>)
+    zeros += Widened(Load(values + i)) * Vec<Real<T>>{};
+  return Reduce(Rounded(zeros) != 0, std::bit_or<>()) == 0;
 }
 
 // Leaves the sum of each vector's lanes in its first.

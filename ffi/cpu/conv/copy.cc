@@ -48,6 +48,8 @@ NUMR_INLINE void CopyRows(const From* from, To* to, CopyAxis rows, CopyAxis row,
                     : in_steps.template operator()<kLong, 0>();
   } else if (row.to == 1 && row.size >= kShort && row.from == 1) {
     in_steps.template operator()<kShort, 1>();
+  } else if (row.to == 1 && row.size >= 2 * kShortest && row.from == 1) {
+    in_steps.template operator()<2 * kShortest, 1>();
   } else if (row.to == 1 && row.size >= kShortest && row.from == 1) {
     in_steps.template operator()<kShortest, 1>();
   } else if (std::is_same_v<From, To> && row.gaps_are_idle && row.to == 2 && row.from == 1 &&
@@ -146,6 +148,8 @@ void Copy(const View& from, const View& to, const Extents& extents) {
   const auto same = [](auto value) { return value; };
   if (from.dtype.bytes == 8)
     return CopyAxes(from.as<double>(), to.as<double>(), axes, transposes, same);
+  if (IsBFloat16(from) && IsBFloat16(to))
+    return CopyAxes(from.as<BFloat16>(), to.as<BFloat16>(), axes, transposes, same);
   if (from.dtype == to.dtype)
     return CopyAxes(from.as<float>(), to.as<float>(), axes, transposes, same);
   const bool widens = from.dtype.bytes < 4;

@@ -200,6 +200,7 @@ bool DepthwiseWeightGradient(const ConvProblem& problem, Lanes lanes, Workers wo
   return finite;
 }
 
+template void DepthwiseForward<BFloat16>(const ConvProblem&, Lanes, Workers);
 template void DepthwiseForward<float>(const ConvProblem&, Lanes, Workers);
 template void DepthwiseForward<double>(const ConvProblem&, Lanes, Workers);
 template bool DepthwiseWeightGradient<float>(const ConvProblem&, Lanes, Workers);

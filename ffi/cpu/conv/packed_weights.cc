@@ -166,6 +166,7 @@ bool PackedWeights<T>::AreFinite() const {
   return finite;
 }
 
+template class PackedWeights<BFloat16>;
 template class PackedWeights<float>;
 template class PackedWeights<double>;
 

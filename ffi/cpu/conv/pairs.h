@@ -13,8 +13,7 @@ namespace numr {
 inline bool SuitsPairs(const ConvProblem& p) {
   constexpr int64_t kLeastPixels = 128;
   const ConvGeometry& g = p.geometry;
-  const auto is_bfloat16 = [](DType dtype) { return dtype.bytes == 2 && dtype.mantissa_bits == 7; };
-  return MultipliesPairs() && is_bfloat16(p.x.dtype) && is_bfloat16(p.w.dtype) &&
+  return MultipliesPairs() && IsBFloat16(p.x) && IsBFloat16(p.w) &&
          (g.in_channels % 2 == 0 || (g.groups == 1 && g.in_channels > kLanes<float>)) &&
          Pixels(g.output()) >= kLeastPixels;
 }

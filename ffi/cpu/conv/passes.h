@@ -24,7 +24,7 @@ bool StripForward(const ConvProblem& problem, Workers workers);
 template <typename T>
 bool StripWeightGradient(const ConvProblem& problem, Workers workers);
 
-// For 3x3 windows without stride or dilation. They return false if a result is not finite: the
+// For the windows of winograd_tiles.h. They return false if a result is not finite: the
 // transforms spread such values over whole tiles, so the direct algorithm must then run instead.
 template <typename T>
 bool WinogradForward(const ConvProblem& problem, Workers workers);

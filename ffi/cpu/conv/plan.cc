@@ -112,13 +112,30 @@ bool SuitsStrips(const ConvProblem& problem, int lane_count, bool for_weight_gra
                          rows.stride * rows.input_dilation <= (flat || dilated ? 1 : 2);
   const bool rows_fit = !flat || (rows.padding <= 0 && rows.output - rows.padding <= rows.input);
   // A copy would hold all that lies between a dilated window's taps.
-  const bool copied = !HoldsRowsOfReals(problem.x);
+  const bool widened =
+      problem.x.dtype.bytes < 4 && (for_weight_gradient || !SuitsBFloat16Strips(problem));
+  const bool copied = widened || problem.x.strides[kColumn] != 1;
   // Narrow planes leave so many lanes idle that transposing them pays, but only just for 3x3.
   const int64_t width = columns.output / columns.input_dilation;
   const bool fills_lanes = width * (rows.taps == 3 ? 4 : 2) > lane_count || g.groups < lane_count;
   return SlidesByPixels(g) && IsPlanar(problem.x, g.input()) && IsPlanar(problem.y, g.output()) &&
          IsStripWindow(rows.taps, columns.taps, for_weight_gradient) && steps_fit && rows_fit &&
          fills_lanes && !(copied && dilated);
+}
+
+bool SuitsBFloat16Strips(const ConvProblem& problem) {
+  // A narrower plane would leave half of the lanes idle.
+  return kHasBFloat16Strips && IsAllBFloat16(problem) &&
+         problem.geometry.columns.input > kLanes<float>;
+}
+
+bool SuitsBFloat16Slides(const ConvProblem& problem) {
+  // With sixteen registers the doubled sums spill, which costs more than converting does once each
+  // input meets more taps than this.
+  constexpr int64_t kMostTapsIfSpilling = 16;
+  const ConvGeometry& g = problem.geometry;
+  return IsAllBFloat16(problem) &&
+         (kVectorBytes == 64 || g.taps() / g.rows.stride / g.columns.stride <= kMostTapsIfSpilling);
 }
 
 bool ReadsWeightsInPlace(const ConvProblem& problem) {
@@ -245,6 +262,7 @@ Boxes CutOutput(const ConvProblem& problem, Lanes lanes, Boxes boxes, int64_t bo
   return boxes;
 }
 
+template Boxes CutOutput<BFloat16>(const ConvProblem&, Lanes, Boxes, int64_t, int64_t, Workers);
 template Boxes CutOutput<float>(const ConvProblem&, Lanes, Boxes, int64_t, int64_t, Workers);
 template Boxes CutOutput<double>(const ConvProblem&, Lanes, Boxes, int64_t, int64_t, Workers);
 

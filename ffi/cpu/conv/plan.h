@@ -39,12 +39,12 @@ constexpr bool IsStripWindow(int64_t rows, int64_t columns, bool for_weight_grad
                                    : rows == columns && rows % 2 == 1 && rows <= widest);
 }
 
-// Whether strips can use an array where it lies.
-inline bool HoldsRowsOfReals(const View& view) {
-  return view.dtype.bytes >= 4 && view.strides[kColumn] == 1;
-}
-
 bool SuitsStrips(const ConvProblem& problem, int lane_count, bool for_weight_gradient);
+
+// Whether the forward kernels take bfloat16 as their element type (wide.h).
+inline constexpr bool kHasBFloat16Strips = kVectorBytes == 64;  // they need masks for 16-bit lanes
+bool SuitsBFloat16Strips(const ConvProblem& problem);
+bool SuitsBFloat16Slides(const ConvProblem& problem);
 
 bool SuitsDotProducts(const ConvProblem& problem, int lane_count);
 

@@ -26,18 +26,19 @@ NUMR_INLINE void Walk(T* first, int64_t step, Visit visit) {
 // `present` marks the lanes of the weight gradient's y.
 template <bool kGradient, bool kClipped, int kTaps, typename T, typename Mask>
 NUMR_INLINE void RunChain(const Slide& slide, const Runs<T>& runs, const Chain& chain, const T* x,
-                          T* w, Mask present, Vec<T> (&y)[kRun]) {
-  Vec<T> weights[kTaps];
+                          T* w, Mask present, Wide<T> (&y)[kRun]) {
+  Wide<T> weights[kTaps];
   Walk<kTaps>(w + chain.w, slide.w_step, [&](auto k, T* at) NUMR_INLINE_LAMBDA {
-    weights[k] = kGradient ? Vec<T>{} : Load(at);
+    weights[k] = kGradient ? Wide<T>{} : Widened(Load(at));
   });
   int64_t place = runs.position + chain.along;
   const uint64_t end =
       std::max<int64_t>(std::min(place + (runs.count + kTaps - 1) * slide.stride, slide.length), 0);
   Walk<kRun + kTaps - 1>(x + chain.x, slide.x_step, [&](auto i, const T* at) NUMR_INLINE_LAMBDA {
     if (!kClipped || uint64_t(place) < end) [[likely]] {
-      Vec<T> input = Load(at);
-      if constexpr (kTaps > 1) KeepInRegister(input);
+      Vec<T> loaded = Load(at);
+      if constexpr (kTaps > 1) KeepInRegister(loaded);
+      const Wide<T> input = Widened(loaded);
       Unroll<kTaps>([&](auto k) NUMR_INLINE_LAMBDA {
         if constexpr (0 <= i - k && i - k < kRun) {
           if constexpr (kGradient) {
@@ -75,13 +76,13 @@ void RunAll(Slide& shared, const Runs<T>& given) {
           runs.w + (kGradient ? first * runs.w_stride / kLanes<T> : v * runs.w_stride + phase);
       for (int64_t line = 0; line < runs.lines; ++line, x += slide.x_line, out += slide.y_line) {
         slide.ahead[0].Step(), slide.ahead[1].Step();
-        Vec<T> y[kRun];
+        Wide<T> y[kRun];
         if constexpr (kGradient) {
           Walk<kRun>(out, slide.y_step, [&](auto j, T* at) NUMR_INLINE_LAMBDA {
             y[j] = !kClipped || j < runs.count ? Load(at) : Vec<T>{};
           });
         } else {
-          const Vec<T> bias = Load(runs.bias + (runs.w_stride ? first : phase));
+          const Wide<T> bias = Widened(Load(runs.bias + (runs.w_stride ? first : phase)));
           Unroll<kRun>([&](auto j) NUMR_INLINE_LAMBDA { y[j] = bias; });
         }
         for (const Chain& chain : slide.chains) {
@@ -94,7 +95,7 @@ void RunAll(Slide& shared, const Runs<T>& given) {
         }
         if constexpr (!kGradient) {
           Walk<kRun>(out, slide.y_step, [&](auto j, T* at) NUMR_INLINE_LAMBDA {
-            if (!kClipped || j < runs.count) Store(at, y[j]);
+            if (!kClipped || j < runs.count) Store(at, Rounded(y[j]));
           });
         }
       }
@@ -123,6 +124,7 @@ void SlideWeightGradient(Slide& slide, const Runs<T>& runs) {
   Dispatch<true>(slide, runs, std::make_integer_sequence<int, kMostChainTaps>());
 }
 
+template void SlideForward(Slide&, const Runs<BFloat16>&);
 template void SlideForward(Slide&, const Runs<float>&);
 template void SlideForward(Slide&, const Runs<double>&);
 template void SlideWeightGradient(Slide&, const Runs<float>&);

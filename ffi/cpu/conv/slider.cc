@@ -175,6 +175,7 @@ void Slider<T>::PlanPrefetch() {
   slide_.ahead[1] = after(problem_.y, box_, 0);
 }
 
+template class Slider<BFloat16>;
 template class Slider<float>;
 template class Slider<double>;
 

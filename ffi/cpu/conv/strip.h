@@ -67,6 +67,15 @@ NUMR_INLINE void Age(std::array<Row, kCount>& rows) {
                          NUMR_INLINE_LAMBDA { rows[kCount - 1 - i] = rows[kCount - 2 - i]; });
 }
 
+template <bool kGradient, typename V, typename Weight>
+NUMR_INLINE void MultiplyAdd(V input, Weight& weight, V& output) {
+  if constexpr (kGradient) {
+    weight += input * output;
+  } else {
+    output += input * weight;
+  }
+}
+
 // Writes y or, with kGradient, takes y as the output's gradient and adds the weights' to w. That
 // may turn an infinity into a NaN.
 template <typename T, int kTaps, int kStride, bool kGradient>
@@ -82,20 +91,20 @@ class Strip {
     masks_[kLoads] = outputs.LanesFrom<T>(first_);
   }
 
-  NUMR_INLINE void Run(const Walk& walk, const T* x, Vec<T> (&w)[kTaps * kTaps], Vec<T> bias, T* y,
-                       Ahead& ahead) const {
+  NUMR_INLINE void Run(const Walk& walk, const T* x, Vec<Real<T>> (&w)[kTaps * kTaps], Wide<T> bias,
+                       T* y, Ahead& ahead) const {
     const auto masks = InRegisters(masks_);
     const auto load = [&](int i) NUMR_INLINE_LAMBDA {
       return LoadWhere(masks[i], x + Offset(i, walk.x_column));
     };
     x += first_ * kStride, y += first_;
     constexpr int kInFlight = CeilDiv(kTaps, kStride);
-    std::array<Vec<T>, kInFlight> rows;
+    std::array<Wide<T>, kInFlight> rows;
     Unroll<kInFlight>([&](auto i) NUMR_INLINE_LAMBDA { rows[i] = bias; });
     for (int64_t step = 0; step < walk.y_rows.end + kInFlight - 1; ++step) {
       if (kGradient && step < walk.y_rows.end) [[likely]] {
         Ahead::Step<1>(ahead.y);
-        rows[0] = LoadWhere(masks[kLoads], std::exchange(y, y + walk.y_row));
+        rows[0] = Widened(LoadWhere(masks[kLoads], std::exchange(y, y + walk.y_row)));
       }
       Unroll<kStride>([&](auto phase) NUMR_INLINE_LAMBDA {
         if (walk.x_rows.Holds(step * kStride + phase)) [[likely]] {
@@ -108,7 +117,7 @@ class Strip {
             Unroll<kInFlight>([&](auto age) NUMR_INLINE_LAMBDA {
               constexpr int kTap = (age * kStride + phase) * kTaps + column;
               if constexpr (kTap < kTaps * kTaps)
-                kGradient ? w[kTap] += input * rows[age] : rows[age] += input * w[kTap];
+                MultiplyAdd<kGradient>(Widened(input), w[kTap], rows[age]);
             });
           });
         }
@@ -116,7 +125,7 @@ class Strip {
       });
       if (!kGradient && step >= kInFlight - 1) [[likely]] {
         Ahead::Step<1>(ahead.y);
-        StoreWhere(masks[kLoads], std::exchange(y, y + walk.y_row), rows.back());
+        StoreWhere(masks[kLoads], std::exchange(y, y + walk.y_row), Rounded(rows.back()));
       }
       Age(rows);
       rows[0] = bias;
@@ -148,18 +157,18 @@ class SpreadingStrip {
       masks_[kReach + i] = outputs.LanesFrom<T>(2 * first_ + i * kLanes<T>);
   }
 
-  NUMR_INLINE void Run(const Walk& walk, const T* x, Vec<T> (&w)[kTaps * kTaps], Vec<T> bias, T* y,
-                       Ahead& ahead) const {
+  NUMR_INLINE void Run(const Walk& walk, const T* x, Vec<Real<T>> (&w)[kTaps * kTaps], Wide<T> bias,
+                       T* y, Ahead& ahead) const {
     const auto masks = InRegisters(masks_);
     x += first_, y += 2 * first_;
-    const std::array<Vec<T>, 4> fresh = {bias, bias, bias, bias};
-    std::array<std::array<Vec<T>, 4>, kReach> squares;
+    const std::array<Wide<T>, 4> fresh = {bias, bias, bias, bias};
+    std::array<std::array<Wide<T>, 4>, kReach> squares;
     Unroll<kReach>([&](auto i) NUMR_INLINE_LAMBDA { squares[i] = fresh; });
     for (int64_t row = 2 - 2 * kReach, step = 0; row < walk.y_rows.end; ++step, x += walk.x_row) {
       if (walk.x_rows.Holds(step)) [[likely]] {
         Ahead::Step<1>(ahead.x);
         Unroll<kTaps>([&](auto j) NUMR_INLINE_LAMBDA {
-          const Vec<T> input = LoadWhere(masks[(j + 1) / 2], x + (j + 1) / 2);
+          const Wide<T> input = Widened(LoadWhere(masks[(j + 1) / 2], x + (j + 1) / 2));
           Unroll<kTaps>([&](auto i) NUMR_INLINE_LAMBDA {
             squares[(i + 1) / 2][i % 2 * 2 + j % 2] += input * w[i * kTaps + j];
           });
@@ -170,8 +179,8 @@ class SpreadingStrip {
           Ahead::Step<2>(ahead.y);
           Unroll<2>([&](auto half) NUMR_INLINE_LAMBDA {
             StoreWhere(masks[kReach + half], y + row * walk.y_row + half * kLanes<T>,
-                       Shuffle<Interleave<kLanes<T>, half>>(squares.back()[2 * i],
-                                                            squares.back()[2 * i + 1]));
+                       Shuffle<Interleave<kLanes<T>, half>>(Rounded(squares.back()[2 * i]),
+                                                            Rounded(squares.back()[2 * i + 1])));
           });
         }
         ++row;
@@ -209,7 +218,7 @@ class FlatStrip {
   }
 
   // No row is padding.
-  NUMR_INLINE void Run(const Walk& walk, const T* x, Vec<T> (&w)[kTaps], Vec<T> bias, T* y,
+  NUMR_INLINE void Run(const Walk& walk, const T* x, Vec<Real<T>> (&w)[kTaps], Wide<T> bias, T* y,
                        Ahead& ahead) const {
     x += first_, y += first_;
     const auto run = [&]<bool kWhole, bool kShifts>(int v) NUMR_INLINE_LAMBDA {
@@ -217,7 +226,7 @@ class FlatStrip {
         return kWhole ? Load(at + v * kLanes<T>) : LoadWhere(masks_[v][mask], at + v * kLanes<T>);
       };
       Ahead::Step<1>(ahead.x), Ahead::Step<1>(ahead.y);
-      Vec<T> output = kGradient ? load(kTaps, y) : bias;
+      Wide<T> output = kGradient ? Widened(load(kTaps, y)) : bias;
       Unroll<kTaps>([&](auto k) NUMR_INLINE_LAMBDA {
         Vec<T> input;
         if constexpr (kShifts) {
@@ -225,11 +234,11 @@ class FlatStrip {
         } else {
           input = load(k, x + k * walk.x_column);
         }
-        kGradient ? w[k] += input* output : output += input * w[k];
+        MultiplyAdd<kGradient>(Widened(input), w[k], output);
       });
       if (kGradient) return;
-      kWhole ? Store(y + v * kLanes<T>, output)
-             : StoreWhere(masks_[v][kTaps], y + v * kLanes<T>, output);
+      kWhole ? Store(y + v * kLanes<T>, Rounded(output))
+             : StoreWhere(masks_[v][kTaps], y + v * kLanes<T>, Rounded(output));
     };
     for (int64_t row = 0; row < walk.y_rows.end; ++row, x += walk.x_row, y += walk.y_row) {
       for (int v = 0; shifts_ && v < kVectors; ++v) run.template operator()<true, kShiftsPay>(v);

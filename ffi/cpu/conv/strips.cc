@@ -35,7 +35,7 @@ struct Frame {
 template <typename T, typename Strip>
 class Planes {
  public:
-  using Weights = Vec<T>[Strip::kRows * Strip::kColumns];
+  using Weights = Vec<Real<T>>[Strip::kRows * Strip::kColumns];
 
   explicit Planes(const ConvProblem& problem) : problem_(problem) {}
 
@@ -78,7 +78,7 @@ class Planes {
           const T* from = x.At({image}).as<T>();
           T* to = y.At({image, 0, filter}).as<T>();
           for (int64_t group = 0; group < box.size[kGroup]; ++group) {
-            visit(filter, group, [&](Weights& w, Vec<T> bias, auto done) NUMR_INLINE_LAMBDA {
+            visit(filter, group, [&](Weights& w, Wide<T> bias, auto done) NUMR_INLINE_LAMBDA {
               Ahead ahead{uintptr_t(from) + x_lead, uintptr_t(to) + y_lead};
               for (const Strip& strip : strips_)
                 strip.Run(walk, from + x_corner, w, bias, to + y_corner, ahead), done();
@@ -94,7 +94,7 @@ class Planes {
  private:
   // The view itself, or else dense room for a copy.
   static View Staged(const View& view, const Extents& size, Scratch<T>& storage) {
-    if (HoldsRowsOfReals(view)) return view;
+    if (view.dtype == kFloatDType<T> && view.strides[kColumn] == 1) return view;
     Extents strides;
     std::exclusive_scan(size.rbegin(), size.rend(), strides.rbegin(), int64_t{1},
                         std::multiplies());
@@ -128,17 +128,17 @@ class ForwardKernel {
     constexpr int kColumns = Strip::kColumns, kTaps = Strip::kRows * kColumns;
     const View weights = weights_.At({box.begin[kChannel], box.begin[kGroup]});
     const int64_t filters = problem_.geometry.out_channels;
-    const T* bias = reinterpret_cast<const T*>(problem_.bias);
+    const Real<T>* bias = reinterpret_cast<const Real<T>*>(problem_.bias);
     if (bias) bias += box.begin[kGroup] * filters + box.begin[kChannel];
     planes_.template ForEach<true>(box, [&](int64_t filter, int64_t group,
                                             auto run) NUMR_INLINE_LAMBDA {
-      Vec<T> w[kTaps];
-      const T* const window = weights.At({filter, group}).template as<T>();
+      Vec<Real<T>> w[kTaps];
+      const Real<T>* const window = weights.At({filter, group}).template as<Real<T>>();
       Unroll<kTaps>([&](auto i) NUMR_INLINE_LAMBDA {
         w[i] = Splat(
             window[i / kColumns * weights.strides[kRow] + i % kColumns * weights.strides[kColumn]]);
       });
-      run(w, Splat(bias ? bias[group * filters + filter] : 0), [] {});
+      run(w, WideSplat<T>(Splat(bias ? bias[group * filters + filter] : 0)), [] {});
     });
   }
 
@@ -215,7 +215,7 @@ void VisitStrip(const ConvGeometry& g, Visit visit) {
 
 template <typename T>
 bool StripForward(const ConvProblem& problem, Workers workers) {
-  const PackedWeights<T> weights(problem, Lanes::kPixels, workers);
+  const PackedWeights<Real<T>> weights(problem, Lanes::kPixels, workers);
   if (!weights.AreFinite()) return false;
   const Boxes boxes = CutForStrips<T>(problem, workers);
   VisitStrip<T, false>(problem.geometry, [&]<typename Strip>() {
@@ -236,6 +236,9 @@ bool StripWeightGradient(const ConvProblem& problem, Workers workers) {
   return finite;
 }
 
+#ifdef __AVX512F__  // kHasBFloat16Strips
+template bool StripForward<BFloat16>(const ConvProblem&, Workers);
+#endif
 template bool StripForward<float>(const ConvProblem&, Workers);
 template bool StripForward<double>(const ConvProblem&, Workers);
 template bool StripWeightGradient<float>(const ConvProblem&, Workers);

@@ -181,8 +181,10 @@ void ListPixels(const Extents& size, const Extents& steps, int lanes, Offsets& o
   }
 }
 
+template Extents ScratchStrides<BFloat16>(const Extents&, bool);
 template Extents ScratchStrides<float>(const Extents&, bool);
 template Extents ScratchStrides<double>(const Extents&, bool);
+template class Window<BFloat16>;
 template class Window<float>;
 template class Window<double>;
 
