@@ -426,8 +426,10 @@ def test_any_dense_bfloat16_layer(seed, channels_last):
     check(*shapes, jnp.bfloat16, channels_last, stride, **SAME)
 
 
-def test_an_odd_channel_is_not_paired_with_the_next_pixel(on_cpu):
-    x, w = np.ones((1, 200, 19), jnp.bfloat16), np.ones((1, 19, 32), jnp.bfloat16)
-    x[0, 7, 0] = np.inf
-    y = np.asarray(nx.conv1d(x, w, channels_last=True), "f4")
-    np.testing.assert_array_equal(y[0, :, 0], np.where(np.arange(200) == 7, np.inf, 19))
+@pytest.mark.parametrize(("groups", "channels"), [(1, 19), (1, 3), (2, 5)])
+def test_an_odd_channel_is_not_paired_with_the_next_pixel_or_group(groups, channels, on_cpu):
+    x = np.ones((1, 200, groups * channels), jnp.bfloat16)
+    w = np.ones((1, channels, 32 * groups), jnp.bfloat16)
+    x[0, 7, 0] = x[0, :, channels:] = np.inf
+    y = np.asarray(nx.conv1d(x, w, groups=groups, channels_last=True), "f4")
+    np.testing.assert_array_equal(y[0, :, 0], np.where(np.arange(200) == 7, np.inf, channels))

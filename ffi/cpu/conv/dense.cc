@@ -23,30 +23,29 @@ constexpr int64_t kLeastPixels = 48;
 constexpr size_t kCachedWeightBytes = 384 << 10;
 constexpr size_t kTermsPerSweep = 16;  // as many streams as the hardware prefetches
 
-template <typename T>
+// X is the type of the window's elements: T, or BFloat16 if they are multiplied in pairs.
+template <typename T, typename X>
 class DenseKernel {
+  static constexpr int kPerFactor = sizeof(T) / sizeof(X);
+
  public:
   DenseKernel(const ConvProblem& problem, Lanes lanes, const PackedWeights<T>& weights,
               const Extents& largest)
       : problem_(problem),
         by_pixels_(lanes == Lanes::kPixels),
         factor_(lanes == Lanes::kInputs ? Factor::kPiece
-                : weights.paired()      ? Factor::kPair
+                : kPerFactor == 2       ? Factor::kPair
                                         : Factor::kScalar),
         width_(lanes == Lanes::kInputs ? kPieces : kLanes<T>),
         weights_(weights),
-        // Many planes read in place would compete for the same cache sets.
         window_(problem.geometry, problem.x, InputsOf(problem.geometry, {{}, largest}).size,
-                by_pixels_,
-                !by_pixels_ || (largest[kColumn] >= kLanes<T> && problem.geometry.in_channels <= 4)
-                    ? Aliasing::kUnpadded
-                    : Aliasing::kNever),
-        output_(problem.y, largest, LaneAxis(lanes), largest[LaneAxis(lanes)] >= width_),
-        pairs_(weights.paired() ? window_.Clear() / 2 : 0) {
+                by_pixels_, ReadsInPlace(largest) ? Aliasing::kUnpadded : Aliasing::kNever),
+        output_(problem.y, largest, LaneAxis(lanes), largest[LaneAxis(lanes)] >= width_) {
+    if (problem.geometry.in_channels % kPerFactor) window_.Clear();  // the odd one's partner
     steps_.reserve(problem.geometry.in_channels * problem.geometry.taps());
     weights.ForEachTerm([&](int64_t channel, int64_t row, int64_t column) {
       const int64_t first = VectorStart(channel, problem.geometry.in_channels, kLanes<T> / width_);
-      const int64_t x = first * window_.step(kChannel) + Squeezed(window_.Tap(row, column));
+      const int64_t x = first * window_.step(kChannel) + window_.Tap(row, column) / kPerFactor;
       const int64_t w = weights.view().Offset({0, 0, channel, row, column});
       steps_.push_back(by_pixels_ ? Step{w, x} : Step{x, w});
     });
@@ -54,18 +53,12 @@ class DenseKernel {
 
   void Run(const Box& box) {
     if (box.size != listed_) List(box.size);
-    const T* x = window_.Load(InputsOf(problem_.geometry, box));
-    if constexpr (std::is_same_v<T, float>) {
-      if (pairs_) {
-        T* const squeezed = pair_storage_.Reserve(pairs_);
-        SqueezeNeighbours(std::exchange(x, squeezed), 2 * pairs_, squeezed);
-      }
-    }
+    const X* const x = window_.Load(InputsOf(problem_.geometry, box));
     T* const y = output_.Start(box);
     const int64_t first_filter = box.begin[kChannel], filters = box.size[kChannel];
     for (int64_t i = 0; i < box.size[kGroup]; ++i) {
       const int64_t group = box.begin[kGroup] + i;
-      const T* const inputs = x + Squeezed(i * window_.step(kGroup));
+      const T* const inputs = reinterpret_cast<const T*>(x + i * window_.step(kGroup));
       const T* const w = weights_.view()
                              .At({by_pixels_ ? first_filter : first_filter / width_, group})
                              .template as<T>();
@@ -100,7 +93,11 @@ class DenseKernel {
   }
 
  private:
-  int64_t Squeezed(int64_t offset) const { return pairs_ ? offset / 2 : offset; }
+  bool ReadsInPlace(const Extents& largest) const {
+    const int64_t channels = problem_.geometry.in_channels;
+    // Many planes would compete for the same cache sets.
+    return by_pixels_ ? largest[kColumn] >= kLanes<T> && channels <= 4 : channels % kPerFactor == 0;
+  }
 
   void List(const Extents& size) {
     listed_ = size;
@@ -113,7 +110,7 @@ class DenseKernel {
       ListPixels(size, y, kLanes<T>, c_vectors_);
     } else {
       ListPixels(size, window_.steps(), 1, a_rows_);
-      for (int64_t& offset : a_rows_) offset = Squeezed(offset);
+      for (int64_t& offset : a_rows_) offset /= kPerFactor;
       ListPixels(size, y, 1, c_rows_);
       ListPixels({1, 1, 1, 1, size[kChannel]}, {0, 0, 0, 0, 1}, width_, c_vectors_);
       b_vectors_ = Progression(c_vectors_.size(), filter_stride);
@@ -125,10 +122,8 @@ class DenseKernel {
   const Factor factor_;
   const int width_;  // of a vector of outputs
   const PackedWeights<T>& weights_;
-  Window<T> window_;
+  Window<X> window_;
   OutputBox<T> output_;
-  const int64_t pairs_;  // in the window, if its channels are paired
-  Scratch<T> pair_storage_;
   std::vector<Step> steps_;
   Extents listed_{};
   Offsets a_rows_, c_rows_, b_vectors_, c_vectors_;
@@ -140,13 +135,19 @@ template <typename T>
 void DenseForward(const ConvProblem& problem, Lanes lanes, Workers workers) {
   const bool by_pixels = lanes == Lanes::kPixels;
   PackedWeights<T> weights(problem, lanes, workers);
-  if (lanes == Lanes::kChannels && SuitsPairs(problem)) weights.PairChannels(workers);
   if (!weights.exact()) return DenseForward<T>(problem, Lanes::kChannels, workers);
   const bool far = Volume(problem.geometry.weights()) * sizeof(T) > kCachedWeightBytes;
   const int64_t least_pixels = (by_pixels ? 8 * kLanes<T> : kLeastPixels) * (far ? 2 : 1);
   const Boxes boxes = CutOutput<T>(problem, lanes, Boxes(problem.geometry.output()), kBoxBytes,
                                    least_pixels, workers);
-  ForEachBox<DenseKernel<T>>(boxes, workers, problem, lanes, weights, boxes.largest());
+  if constexpr (std::is_same_v<T, float>) {
+    if (lanes == Lanes::kChannels && SuitsPairs(problem)) {
+      weights.PairChannels(workers);
+      return ForEachBox<DenseKernel<T, BFloat16>>(boxes, workers, problem, lanes, weights,
+                                                  boxes.largest());
+    }
+  }
+  ForEachBox<DenseKernel<T, T>>(boxes, workers, problem, lanes, weights, boxes.largest());
 }
 
 template void DenseForward<float>(const ConvProblem&, Lanes, Workers);

@@ -139,7 +139,7 @@ void PackedWeights<T>::PairChannels(Workers workers) {
   const View single = view_;
   const Scratch<T> single_storage = std::exchange(storage_, {});
   const int64_t vectors = CeilDiv(g_.out_channels, kLanes<T>), next = single.strides[kChannel];
-  depth_ = CeilDiv(depth_, 2), paired_ = true;
+  depth_ = CeilDiv(depth_, 2);
   ReservePanels(kFilter, vectors);
   ParallelRanges(workers.For(packed_ / 4), g_.groups * vectors, 1, [&](int64_t panel, int64_t end) {
     for (float* to = view_.as<float>() + panel * view_.strides[kFilter]; panel < end; ++panel) {

@@ -19,7 +19,6 @@ class PackedWeights {
 
   // Turns panels of filters into ones with a term for each pair of channels (pairs.h).
   void PairChannels(Workers workers);
-  bool paired() const { return paired_; }
 
   bool AreFinite() const;
 
@@ -55,7 +54,7 @@ class PackedWeights {
   View view_;
   int64_t depth_;  // terms per tap
   bool channels_inner_;
-  bool unpacked_ = false, paired_ = false;
+  bool unpacked_ = false;
   std::atomic<bool> exact_ = true;
   int64_t packed_ = 0;  // elements in the panels
   Scratch<T> storage_;

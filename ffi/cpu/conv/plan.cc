@@ -25,8 +25,8 @@ bool IsPlanar(const View& view, const Extents& extents) {
 Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gradient) {
   // In cycles per element, and per multiply-add of vectors.
   constexpr double kCopy = 0.2, kTranspose = 0.55, kScalarCopy = 1.2, kMultiplyAdd = 0.5;
-  // Fitted to timings. Set-up is in terms for each tile, and in cycles for each plane.
-  constexpr double kTileSetUp = 4, kInterleavedSetUp = 6, kLaneSumSetUp = 8;
+  // Fitted to timings. Set-up is in terms for each tile, and in cycles for each row or plane.
+  constexpr double kRowSetUp = 8, kTileSetUp = 4, kInterleavedSetUp = 6, kLaneSumSetUp = 8;
   const double plane_set_up = for_weight_gradient ? 400 : 150;
   // So are the slowdowns of tiles that wait for their loads. Pixel vectors are mostly unaligned,
   // which matters where each load serves few multiply-adds.
@@ -54,10 +54,16 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
   };
   const bool spaced_columns = y_planar && problem.y.strides[kColumn] > 1;
 
+  // Filters that do not fill a vector are copied out in short rows.
+  const auto staging = [&](int64_t width) {
+    const bool in_rows = !for_weight_gradient && !y_planar && g.groups > 1;
+    return g.out_channels < width ? outputs * (kCopy + in_rows * kRowSetUp / g.out_channels) : 0;
+  };
+  const bool paired = !for_weight_gradient && SuitsPairs(problem);  // its inputs are half as large
+
   const double by_channels =
-      arithmetic(g.out_channels,
-                 channel_slowdown / (!for_weight_gradient && SuitsPairs(problem) ? 2 : 1)) +
-      (g.out_channels < lane_count) * outputs * kCopy +
+      arithmetic(g.out_channels, channel_slowdown / (paired ? 2 : 1)) + staging(lane_count) -
+      paired * inputs * (x_planar ? kTranspose : kCopy) / 2 +
       moving(false, false, spaced_columns || g.out_channels < 4) + Volume(g.weights()) * kTranspose;
   const double by_groups =
       arithmetic(g.groups, kGroupSlowdown) + (g.out_channels - 1) * inputs * kCopy +
@@ -74,7 +80,7 @@ Lanes ChooseLanes(const ConvProblem& problem, int lane_count, bool for_weight_gr
           ? g.out_channels * CeilDiv(g.in_channels, lane_count) * g.taps() * input_slowdown
           : CeilDiv(g.out_channels, kPieces) *
                 (g.taps() * CeilDiv(g.in_channels, piece) * input_slowdown + kLaneSumSetUp);
-  const double by_inputs = outputs / g.out_channels * vectors * kMultiplyAdd +
+  const double by_inputs = outputs / g.out_channels * vectors * kMultiplyAdd + staging(kPieces) +
                            moving(false, false, spaced_columns) + Volume(g.weights()) * kScalarCopy;
   const double by_interleaved =
       outputs / lane_count * (terms * kInterleavedSlowdown + kInterleavedSetUp) * kMultiplyAdd +
@@ -172,6 +178,9 @@ bool SuitsWinograd(const ConvProblem& problem, int lane_count, bool for_weight_g
       std::min(g.in_channels, g.out_channels) < std::max<int64_t>(kLeastChannels, lane_count)) {
     return false;
   }
+  // It takes one group at a time, and so reads and writes narrow ones in short, scattered runs.
+  constexpr int64_t kLeastChannelsOfGroups = 24;
+  if (!for_weight_gradient && g.groups > 1 && g.in_channels < kLeastChannelsOfGroups) return false;
   // In 1-D we promise that no bit of an output depends on an input outside its window.
   if (g.rows.taps == 1 && !for_weight_gradient) return false;
   // Multiply-adds per pair of channels. The constants are the transforms' costs in the same unit,
@@ -179,8 +188,9 @@ bool SuitsWinograd(const ConvProblem& problem, int lane_count, bool for_weight_g
   const double per_tile = 1 + 8.3 / g.in_channels + 8.3 / g.out_channels;
   const double transformed =
       PointsOf(g) * (TilesIn(g, InPatches(g).output()) * per_tile + (for_weight_gradient ? 17 : 6));
-  const int at_once = !for_weight_gradient && SuitsPairs(problem) ? 2 : 1;
-  return transformed * at_once < g.taps() * Pixels(g.output());
+  // Pairs halve the direct algorithm's arithmetic, and its inputs need no widening.
+  const double handicap = !for_weight_gradient && SuitsPairs(problem) ? 2.5 : 1;
+  return transformed * handicap < g.taps() * Pixels(g.output());
 }
 
 Extents Boxes::largest() const {

@@ -23,9 +23,10 @@ Extents ScratchStrides(const Extents& size, bool planar) {
     strides[kGroup] = size[kChannel] * strides[kChannel];
     strides[kImage] = size[kGroup] * strides[kGroup];
   } else {
-    const int64_t channels = size[kGroup] * size[kChannel];
+    const bool in_pairs = std::is_same_v<T, BFloat16> && size[kChannel] > 1;  // see pairs.h
     strides[kChannel] = 1;
-    strides[kGroup] = size[kChannel];
+    strides[kGroup] = RoundUp(size[kChannel], in_pairs ? 2 : 1);
+    const int64_t channels = size[kGroup] * strides[kGroup];
     strides[kColumn] = channels < kLanes<T> ? channels : stagger(RoundUp(channels, kLanes<T>));
     strides[kRow] = stagger(size[kColumn] * strides[kColumn]);
     strides[kImage] = size[kRow] * strides[kRow];
@@ -89,7 +90,7 @@ Window<T>::Window(const ConvGeometry& geometry, const View& input, const Extents
       size[axis] = axes_[axis - kRow].length;
     }
     const Extents strides = ScratchStrides<T>(size, planar);
-    copy_size_ = RoundUp(size[kImage] * strides[kImage] + kLanes<T>, 2 * kLanes<T>);
+    copy_size_ = size[kImage] * strides[kImage] + kLanes<T>;
     copy_ = View::Of(storage_.Reserve(copy_size_), strides);
   }
   steps_ = (aliases_ ? input : copy_).strides;
@@ -104,9 +105,8 @@ Window<T>::Window(const ConvGeometry& geometry, const View& input, const Extents
 }
 
 template <typename T>
-int64_t Window<T>::Clear() {
+void Window<T>::Clear() {
   std::fill_n(copy_.as<T>(), copy_size_, T{});
-  return copy_size_;
 }
 
 template <typename T>

@@ -51,8 +51,8 @@ class Window {
   // Returns the place of the box's first output. It lasts until the next call.
   const T* Load(const Box& box);
 
-  // Makes the junk in a copy zero. Returns its elements, a whole number of pairs of vectors.
-  int64_t Clear();
+  // Makes the junk in a copy zero.
+  void Clear();
 
  private:
   // A run of input elements, `Axis::spacing` apart, that one or more taps pass over.
