@@ -10,8 +10,8 @@ from jax.export import is_symbolic_dim
 from numr_jax._arguments import as_integer
 from numr_jax._conv_geometry import Axis, with_named_padding
 
-PerAxis = int | Sequence[int]
-Padding = str | int | Sequence[int | Sequence[int]]
+type PerAxis = int | Sequence[int]
+type Padding = str | int | Sequence[int | Sequence[int]]
 
 _LIMIT = 2**31  # on strides, dilations and paddings, so that the kernels' positions cannot overflow
 

@@ -28,7 +28,7 @@ from numr_jax._contraction import is_uncut, sum_slices
 from numr_jax._cuda import workspace_per_item
 
 # An FFI target's name, or a stand-in for `jax.ffi.ffi_lowering` that is bound to some other call.
-Target = str | Callable[..., Any]
+type Target = str | Callable[..., Any]
 
 
 def partition_count(ctx: mlir.LoweringRuleContext) -> int:
@@ -56,14 +56,6 @@ def call_target(
     call = partial(_call_batch_first, emit, partitions=partitions, attributes=attributes)
     if contracted := attributes.get("contracted"):
         return sum_slices(call, operands, results, batch_rank, partitions, contracted)
-    if all(array.ndim == batch_rank for array in (*operands, *results)):
-        # JAX 0.10's partitioner gathers a call that has nothing but batch axes.
-        columns = call(
-            *(operand[..., None] for operand in operands),
-            results=[aval.update(shape=(*aval.shape, 1)) for aval in results],
-            batch_rank=batch_rank,
-        )
-        return [column[..., 0] for column in columns]
     return call(*operands, results=results, batch_rank=batch_rank)
 
 

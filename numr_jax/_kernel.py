@@ -29,7 +29,7 @@ from numr_jax._arguments import NATIVE_DTYPES
 from numr_jax._cuda import Declined
 from numr_jax._ffi_call import call_target, partition_count
 
-Results = Sequence[jax.Array | None]  # None in place of each that is not wanted, or is zero
+type Results = Sequence[jax.Array | None]  # None for each that is not wanted, or is zero
 
 KERNELS: dict[Primitive, "Kernel"] = {}
 MOST_RESULTS = 60  # of one kernel, which has a bit of a 64-bit mask for each

@@ -13,7 +13,7 @@ from numr_jax._data_dependent import concrete, round_up_capacity, trim
 from numr_jax._kernel import MOST_RESULTS, Core, Kernel, Results
 from numr_jax._unravel_index import stock_unravel
 
-FillValue = ArrayLike | tuple[ArrayLike, ...] | None
+type FillValue = ArrayLike | tuple[ArrayLike, ...] | None
 
 # Without a size, results get room for every element, which costs nothing until it is written. A
 # larger array is counted first, so as not to ask for address space out of all proportion.

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from numr_jax._kernel import Core, Kernel, Results
 from numr_jax._small_products import matmul
 
-Arrays = Sequence[jax.Array]
+type Arrays = Sequence[jax.Array]
 
 
 def constant_like(value: ArrayLike, array: jax.Array) -> jax.Array:

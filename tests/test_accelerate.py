@@ -297,8 +297,6 @@ def test_a_second_derivative_keeps_the_custom_rule():
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", ["payloads", "top_k", "searchsorted", "solve", "lu"])
 def test_a_sharded_batch_stays_on_the_kernels(name, kind, on_cpu):
-    if (name, kind) == ("searchsorted", "explicit") and jax.__version_info__ < (0, 11):
-        pytest.skip("this JAX cannot trace its own searchsorted there")
     function, batch = program(name, 8)
     mesh = make_mesh(AxisType.Explicit if kind == "explicit" else AxisType.Auto)
     mapped = jax.vmap(function)

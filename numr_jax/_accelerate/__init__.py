@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 
@@ -11,11 +11,8 @@ from numr_jax._accelerate.rewrite import call_rewritten, rewrite
 from numr_jax._accelerate.state import NnxCall, may_hold_nnx_objects, with_counters_as_arrays
 from numr_jax._accelerate.static import join, split, trace
 
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
-
-def accelerate(fun: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def accelerate[**Args, Result](fun: Callable[Args, Result]) -> Callable[Args, Result]:
     """Returns `fun` with JAX's operations replaced by our kernels, wherever those are faster.
 
     It replaces sorts, top-k, searches, convolutions and solvers at any depth, in other libraries'
@@ -32,7 +29,7 @@ def accelerate(fun: Callable[Parameters, Result]) -> Callable[Parameters, Result
     plain, on_state = _compile(fun), _compile(functools.partial(NnxCall.pure, fun))
 
     @functools.wraps(fun, updated=())  # a jitted function's own attributes would bypass us
-    def accelerated(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+    def accelerated(*args: Args.args, **kwargs: Args.kwargs) -> Result:
         if may_hold_nnx_objects() and (call := NnxCall((args, kwargs))).objects:
             return call.finish(*on_state(call.pure_arguments, {}))
         return plain(args, kwargs)

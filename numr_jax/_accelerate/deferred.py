@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 
 from numr_jax._accelerate.replacement import Replacement, volume
 
-Flat = Callable[..., Sequence[Any]]
+type Flat = Callable[..., Sequence[Any]]
 
 
 def defer(*operands: Any, stock: Flat, replacement: Replacement, rewritten: Any) -> Sequence[Any]:

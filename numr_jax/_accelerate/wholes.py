@@ -28,7 +28,7 @@ _MOST_VMAPS = 2  # each one multiplies the traces that a miss costs
 _LEAST_SOLVED = 9  # elements: stock JAX needs three calls for what is one of ours
 _LARGEST_FORMULA = 3  # up to which JAX writes a determinant out, and XLA fuses it
 
-InAxes = tuple[int | None, ...]
+type InAxes = tuple[int | None, ...]
 
 
 class _Whole(NamedTuple):
