@@ -191,6 +191,27 @@ def test_the_highest_precision_turns_winograd_off(name, on_cpu):
         check(x_shape, w_shape, np.float32, True, **options, whole_numbers=True)
 
 
+@pytest.mark.parametrize("ignored_by", ["cropping", "a masked loss"])
+@pytest.mark.parametrize("name", [name for name in DENSE if "Winograd" in name])
+def test_huge_inputs_that_are_ignored_leave_no_trace(name, ignored_by, on_cpu):
+    x_shape, w_shape, options = DENSE[name]
+    rng, dilation = np.random.default_rng(0), options.get("dilation", (1, 1))
+    x, w = (rng.standard_normal(shape, np.float32) for shape in (x_shape, w_shape))
+    x[..., -3:] = -1e9
+    cropped, masked = (3, 0) if ignored_by == "cropping" else (0, 3)
+
+    def cotangent(shape):
+        return rng.standard_normal(shape, np.float32) * (np.arange(shape[3]) < shape[3] - masked)
+
+    # Each left padding puts the first ignored column elsewhere in a tile.
+    for low in range(2):
+        padding = ((0, 0), (low, -cropped))
+        geometry = (x_shape[1] // w_shape[1], (1, 1), padding, dilation, (1, 1))
+        dy, expected = reference(x, w, cotangent, *geometry)
+        for actual, exact in zip(run(x, w, dy, *geometry, False), expected, strict=True):
+            assert np.linalg.norm(actual - exact) <= 5e-6 * np.linalg.norm(exact)
+
+
 @given(st.integers(0, 2**32), st.booleans())
 def test_dealing_images_out_keeps_the_weight_gradient(seed, channels_last):
     rng = np.random.default_rng(seed)

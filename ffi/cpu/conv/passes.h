@@ -26,6 +26,7 @@ bool StripWeightGradient(const ConvProblem& problem, Workers workers);
 
 // For the windows of winograd_tiles.h. They return false if a result is not finite: the
 // transforms spread such values over whole tiles, so the direct algorithm must then run instead.
+// The gradient does so too if it lost digits to cancellation.
 template <typename T>
 bool WinogradForward(const ConvProblem& problem, Workers workers);
 template <typename T>

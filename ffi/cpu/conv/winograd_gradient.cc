@@ -1,5 +1,8 @@
 // The weight gradient in Winograd's domain. It sums products of transformed inputs and transformed
 // output gradients over all tiles, and transforms that sum back once.
+//
+// The sums also hold products of an input with gradients whose windows miss it, which cancel on the
+// way back. A huge input under a masked loss would swamp the result, so that is detected.
 #include "cpu/conv/gradient_sum.h"
 #include "cpu/conv/passes.h"
 #include "cpu/conv/winograd_domain.h"
@@ -10,17 +13,20 @@ namespace {
 // Of channels each way. Large, since every block transforms both its operands anew.
 constexpr int64_t kGradientBlockBytes = 512;
 constexpr int64_t kGradientTiles = 32;  // at least, to pay for updating the sums
+// The largest sum over the largest result, by rows of the window. Ordinary data gives about a
+// quarter of this, and more would take float32's error past 5e-6.
+constexpr int MostCancellation(int64_t rows) { return rows == 1 ? 16 : 64; }
 
 template <typename T>
 class GradientKernel {
  public:
   GradientKernel(const ConvProblem& problem, const Extents& block, const Extents& box,
-                 std::atomic<bool>* finite)
+                 std::atomic<bool>* accurate)
       : g_(problem.geometry),
         block_(block),
         strides_(
             SumStrides(problem.w, block, kFilter, RoundUp(block[kFilter], kLanes<T>) + kLanes<T>)),
-        finite_(*finite),
+        accurate_(*accurate),
         x_(g_, InPatches(g_), problem.x, ChannelsOf({{}, block}, kChannel, {{}, box}).size),
         dy_(g_, ReadingOutput(g_, PatchOf(g_.rows), PatchOf(g_.columns)), problem.y,
             ChannelsOf({{}, block}, kFilter, {{}, box}).size),
@@ -57,21 +63,30 @@ class GradientKernel {
     const View taps = strides_[kColumn] < strides_[kChannel]
                           ? View::Of(taps_.Reserve(strides_[kGroup]), strides_)
                           : View::Of(data, {1, 0, sums.row(), kWinogradSpan * point, point});
-    Vec<T> all{};
+    Vec<T> all{}, largest_sum{}, largest_tap{};
     VisitWindow(g_, [&]<int kRows, int kColumns>() {
       for (int64_t channel = 0; channel < block.size[kChannel]; ++channel) {
         for (int64_t filter = 0; filter < block.size[kFilter]; filter += kLanes<T>) {
           const auto present = Iota<T>() < T(block.size[kFilter] - filter);
           T* const corner = taps.At({filter, 0, channel}).as<T>();
+          const auto noted = [&](Vec<T> value, Vec<T>& largest) NUMR_INLINE_LAMBDA {
+            value = present ? value : Vec<T>{};
+            largest = Max(largest, Max(value, -value));
+            return value;
+          };
           TransformTile<winograd::WeightTransposed, kRows, kColumns>(
-              sums.Loader(channel, filter), [&](int i, int j, Vec<T> value) NUMR_INLINE_LAMBDA {
-                all += present ? value * 0 : Vec<T>{};
+              [&, load = sums.Loader(channel, filter)](int i, int j)
+                  NUMR_INLINE_LAMBDA { return noted(load(i, j), largest_sum); },
+              [&](int i, int j, Vec<T> value) NUMR_INLINE_LAMBDA {
+                all += noted(value, largest_tap) * 0;
                 Store(corner + i * taps.strides[kRow] + j * taps.strides[kColumn], value);
               });
         }
       }
     });
-    NoteNonFinite(all, finite_);
+    NoteNonFinite(all, accurate_);
+    if (ReduceMax(largest_sum) > MostCancellation(g_.rows.taps) * ReduceMax(largest_tap))
+      accurate_ = false;
     return taps;
   }
 
@@ -80,7 +95,7 @@ class GradientKernel {
 
   const ConvGeometry& g_;
   const Extents block_, strides_;
-  std::atomic<bool>& finite_;
+  std::atomic<bool>& accurate_;
   TileReader<T, winograd::Input> x_;
   TileReader<T, winograd::OutputTransposed> dy_;
   const Domain<T> x_tiles_, dy_tiles_;
@@ -106,9 +121,9 @@ bool WinogradWeightGradient(const ConvProblem& problem, Workers workers) {
   while (boxes.SplitPixels(tiled, least_patches, 2)) continue;
   while (blocks.count() * boxes.count() < workers.count() && blocks.Split(kChannel, 2 * kLanes<T>))
     continue;
-  std::atomic<bool> finite = true;
-  SumWeightGradient<T, GradientKernel<T>>(problem, blocks, boxes, workers, &finite);
-  return finite;
+  std::atomic<bool> accurate = true;
+  SumWeightGradient<T, GradientKernel<T>>(problem, blocks, boxes, workers, &accurate);
+  return accurate;
 }
 
 template bool WinogradWeightGradient<float>(const ConvProblem&, Workers);

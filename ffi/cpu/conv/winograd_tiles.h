@@ -42,7 +42,9 @@ inline int64_t TilesIn(const ConvGeometry& g, const Extents& patches) {
 inline ConvGeometry InPatches(ConvGeometry g) {
   for (SpatialAxis* a : {&g.rows, &g.columns}) {
     const int64_t patch = PatchOf(*a);
-    *a = {a->input, CeilDiv(a->output, patch), patch + a->reach(), patch, 1, 1, a->padding};
+    // Inputs past the last window would add their rounding errors to the last tile.
+    const int64_t input = std::clamp<int64_t>(a->output + a->reach() - a->padding, 0, a->input);
+    *a = {input, CeilDiv(a->output, patch), patch + a->reach(), patch, 1, 1, a->padding};
   }
   return g;
 }
