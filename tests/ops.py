@@ -363,11 +363,3 @@ def target_calls(target, text):
 
 def kernel_calls(op, text):
     return target_calls(op.target, text)
-
-
-def import_nnx():
-    try:
-        from flax import nnx
-    except (AttributeError, ImportError) as error:
-        pytest.skip(f"this flax.nnx does not import on JAX {jax.__version__}: {error}")
-    return nnx

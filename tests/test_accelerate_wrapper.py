@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import export
 
 import numr_jax as nx
 from tests.data import draw
-from tests.ops import (
-    assert_same,
-    import_nnx,
-)
+from tests.ops import assert_same
 from tests.test_accelerate import targets
 
 
@@ -63,8 +61,6 @@ def test_a_counter_in_the_state_does_not_compile_every_step():
 
 
 def test_nnx_objects_keep_their_changes():
-    nnx = import_nnx()
-
     def step(model, x):
         gradients = nnx.grad(lambda model: (model(x) ** 2).mean())(model)
         parameters = nnx.state(model, nnx.Param)
@@ -84,6 +80,60 @@ def test_nnx_objects_keep_their_changes():
         nnx.jit(nx.accelerate(step)),
     ):
         assert_same(train(wrapped), expected, 1e-3)
+
+
+def test_nnx_objects_keep_changes_to_their_structure():
+    class Recorder(nnx.Module):
+        def __init__(self):
+            self.calls, self.seen = 0, nnx.Variable(())
+            self.dropout = nnx.Dropout(0.5)
+
+    def record(model, x):
+        model.seen.set_value((*model.seen.get_value(), x))
+
+    def rearrange(model, x):
+        model.calls += 1
+        model.last = nnx.Variable(x)
+        model.eval()
+
+    model = Recorder()
+    for function in map(nx.accelerate, (record, rearrange)):
+        for x in jnp.arange(3.0):
+            function(model, x)
+    assert model.seen.get_value() == (0, 1, 2)
+    assert (model.calls, model.last[...], model.dropout.deterministic) == (3, 2, True)
+
+
+def test_returned_nnx_objects_are_the_originals():
+    @nx.accelerate
+    def double(model):
+        model.layers[0].kernel[...] *= 2
+        return {"model": model, "new": nnx.Sequential(model.layers[0], model.layers[0])}
+
+    tied = nnx.Linear(2, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    model = nnx.Sequential(tied, tied)
+    for expected in (2, 4):  # the second call is not traced
+        result = double(model)
+        assert result["model"] is model
+        assert all(layer is tied for layer in (*model.layers, *result["new"].layers))
+        assert (tied.kernel[...] == expected).all()
+
+
+def test_an_unchanged_nnx_object_may_come_from_outside_a_trace():
+    model, x = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), jnp.ones(2)
+    apply = nx.accelerate(lambda model, x: model(x).sum())
+    assert_same(jax.grad(lambda x: apply(model, x))(x), model.kernel[...].sum(1), 1e-6)
+    assert not isinstance(model.kernel[...], jax.core.Tracer)
+
+
+def test_arrays_in_a_result_that_is_no_pytree_are_refused():
+    @dataclass(slots=True)
+    class Result:
+        values: list
+
+    with pytest.raises(TypeError, match="holds arrays in a Result, which is not a pytree"):
+        nx.accelerate(lambda x: Result([jnp.sort(x)]))(jnp.ones(99))
+    assert nx.accelerate(lambda x: (x, Result([x.size])))(jnp.ones(99))[1] == Result([99])
 
 
 def test_it_traces_once_and_changes_nothing_else():

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from jax.sharding import AxisType
 
@@ -15,7 +16,6 @@ from tests.ops import (
     both_back_ends,
     compiled_text,
     gradient_of,
-    import_nnx,
     target_calls,
 )
 from tests.test_sharding import make_mesh, place
@@ -261,8 +261,6 @@ def test_flax_linen_trains_through_the_hook(on_cpu, back_end):
 
 
 def test_flax_nnx_trains_through_the_hook(on_cpu):
-    nnx = import_nnx()
-
     def make_model(hook):
         rngs = nnx.Rngs(0)
         layers = (

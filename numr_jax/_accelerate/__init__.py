@@ -9,7 +9,7 @@ import jax
 from numr_jax._accelerate.report import Report
 from numr_jax._accelerate.rewrite import call_rewritten, rewrite
 from numr_jax._accelerate.state import NnxCall, may_hold_nnx_objects, with_counters_as_arrays
-from numr_jax._accelerate.static import join, split, trace
+from numr_jax._accelerate.static import check_holds_no_tracer, join, split, trace
 
 
 def accelerate[**Args, Result](fun: Callable[Args, Result]) -> Callable[Args, Result]:
@@ -31,7 +31,7 @@ def accelerate[**Args, Result](fun: Callable[Args, Result]) -> Callable[Args, Re
     @functools.wraps(fun, updated=())  # a jitted function's own attributes would bypass us
     def accelerated(*args: Args.args, **kwargs: Args.kwargs) -> Result:
         if may_hold_nnx_objects() and (call := NnxCall((args, kwargs))).objects:
-            return call.finish(*on_state(call.pure_arguments, {}))
+            return call.run(on_state)
         return plain(args, kwargs)
 
     return accelerated
@@ -56,7 +56,9 @@ def _compile(fun: Callable[..., Any]) -> Callable[[Any, dict[str, Any]], Any]:
     def flat(static: Any, *arrays: Any) -> Any:
         args, kwargs = join(static, arrays)
         result = call_rewritten(False, fun, *args, **kwargs)
-        return split(with_counters_as_arrays(result, (*args, *kwargs.values())))
+        rest, results = split(with_counters_as_arrays(result, (*args, *kwargs.values())))
+        check_holds_no_tracer(rest)
+        return rest, results
 
     flat.__name__ = getattr(fun, "__name__", "accelerated")
     compiled = jax.jit(flat, inline=True)

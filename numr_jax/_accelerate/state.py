@@ -1,12 +1,13 @@
 """State that passes from one call to the next, which tracing must neither lose nor freeze."""
 
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from numr_jax._accelerate.static import Identity
 
 
 def with_counters_as_arrays(result: Any, arguments: tuple) -> Any:
@@ -37,35 +38,58 @@ def with_counters_as_arrays(result: Any, arguments: tuple) -> Any:
 class NnxCall:
     """Flax's nnx objects change in place, which their traced copies would keep to themselves.
 
-    This is a call's arguments with those objects as a graph and its state, so as to be pure.
+    This passes a call's objects as a graph and its state, so that the call is pure. As a rule only
+    the variables that changed come back. If the graph changed too, or objects are returned, all of
+    it does, and Flax matches it to the originals as it does for `nnx.jit`.
     """
 
     def __init__(self, arguments: Any) -> None:
-        leaves, structure = jax.tree.flatten(arguments, _is_nnx_object)
-        self.objects = {i: leaf for i, leaf in enumerate(leaves) if _is_nnx_object(leaf)}
-        others = {i: leaf for i, leaf in enumerate(leaves) if i not in self.objects}
-        self.pure_arguments = self.objects and (structure, others, *_nnx().split(self.objects))
+        self.objects, self._rest = _take_objects(arguments)
+
+    def run(self, compiled_pure: Callable[..., Any]) -> Any:
+        nnx = _nnx()
+        with nnx.update_context(NnxCall):
+            with nnx.split_context(NnxCall) as context:
+                arguments = self._rest, *context.split(self.objects)
+            rest, graph, state = compiled_pure(arguments, {})
+            if graph is None:
+                nnx.update(self.objects, state)
+                return _put_objects({}, rest)
+            with nnx.merge_context(NnxCall, False) as context:
+                return _put_objects(context.merge(graph, state)[1], rest)
 
     @staticmethod
-    def pure(fun: Callable[..., Any], structure: Any, others: dict, graph: Any, state: Any) -> Any:
-        """Returns the result of `fun`, and the part of the state that it changed."""
+    def pure(fun: Callable[..., Any], rest: Any, graph: Any, state: Any) -> Any:
         nnx = _nnx()
-        before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(state)}
-        objects = nnx.merge(graph, state, copy=True)
-        args, kwargs = structure.unflatten(leaf for _, leaf in sorted((others | objects).items()))
-        result = fun(*args, **kwargs)
-        return result, nnx.from_flat_state(
-            {
-                path: value
-                for path, value in nnx.to_flat_state(nnx.state(objects))
-                if path not in before
-                or any(map(operator.is_not, jax.tree.leaves(value), before[path]))
-            }
-        )
+        before = {path: _identity(value) for path, value in nnx.to_flat_state(state)}
+        with nnx.merge_context(NnxCall, True) as context:
+            objects = context.merge(graph, state)
+        graph = nnx.graphdef(objects)
+        args, kwargs = _put_objects(objects, rest)
+        returned, rest = _take_objects(fun(*args, **kwargs))
+        if returned or nnx.graphdef(objects) != graph:
+            with nnx.split_context(NnxCall) as context:
+                return rest, *context.split((objects, returned))
+        after = nnx.to_flat_state(nnx.state(objects))
+        changes = {path: value for path, value in after if _identity(value) != before[path]}
+        return rest, None, nnx.from_flat_state(changes)
 
-    def finish(self, result: Any, changes: Any) -> Any:
-        _nnx().update(self.objects, changes)
-        return result
+
+def _identity(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, list(map(Identity.of, leaves))
+
+
+def _take_objects(tree: Any) -> tuple[dict[int, Any], Any]:
+    """Returns a pytree's nnx objects by their places, and the rest of it."""
+    leaves, structure = jax.tree.flatten(tree, _is_nnx_object)
+    objects = {i: leaf for i, leaf in enumerate(leaves) if _is_nnx_object(leaf)}
+    return objects, (structure, [None if i in objects else leaf for i, leaf in enumerate(leaves)])
+
+
+def _put_objects(objects: dict[int, Any], rest: Any) -> Any:
+    structure, leaves = rest
+    return structure.unflatten(objects.get(i, leaf) for i, leaf in enumerate(leaves))
 
 
 def may_hold_nnx_objects() -> bool:

@@ -1,8 +1,10 @@
 """Carries what is not an array past JAX's tracing."""
 
+import gc
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import ModuleType
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -23,11 +25,15 @@ class Static:
 
 
 @dataclass(frozen=True)
-class _Identity:
+class Identity:
     """Equal only for the same object, which it keeps alive."""
 
     address: int
     value: Any = field(compare=False)
+
+    @classmethod
+    def of(cls, value: Any) -> Self:
+        return cls(id(value), value)
 
 
 def split(tree: Any) -> tuple[Static, list[Any]]:
@@ -63,13 +69,29 @@ def trace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, l
     return jaxpr, arrays, result
 
 
+def check_holds_no_tracer(result: Static) -> None:
+    """An array inside an object that is no pytree would come out of the trace without a value."""
+    for leaf in result.leaves:
+        pending, seen = [leaf], set[int]()
+        while pending:
+            if isinstance(value := pending.pop(), Tracer):
+                raise TypeError(
+                    f"the result holds arrays in a {type(leaf).__name__}, which is not a pytree; "
+                    "register it with jax.tree_util"
+                )
+            # Code refers to the whole program.
+            if id(value) not in seen and not (callable(value) or isinstance(value, ModuleType)):
+                seen.add(id(value))
+                pending += gc.get_referents(value)
+
+
 def _key_of(leaf: Any) -> tuple:
     """Tells 1 from 1.0 and True, 0.0 from -0.0, and an object from itself with other attributes."""
     attributes = (
         getattr(leaf, "__dict__", {}).values() if type(leaf).__eq__ is object.__eq__ else ()
     )
     value = leaf.hex() if isinstance(leaf, float) else leaf
-    return type(leaf), value, *(_Identity(id(each), each) for each in attributes)
+    return type(leaf), value, *map(Identity.of, attributes)
 
 
 def _is_array(leaf: Any) -> bool:
