@@ -56,6 +56,14 @@ def call_target(
     call = partial(_call_batch_first, emit, partitions=partitions, attributes=attributes)
     if contracted := attributes.get("contracted"):
         return sum_slices(call, operands, results, batch_rank, partitions, contracted)
+    if all(array.ndim == batch_rank for array in (*operands, *results)):
+        # Before JAX 0.12, the partitioner gathers a call that has nothing but batch axes.
+        columns = call(
+            *(operand[..., None] for operand in operands),
+            results=[aval.update(shape=(*aval.shape, 1)) for aval in results],
+            batch_rank=batch_rank,
+        )
+        return [column[..., 0] for column in columns]
     return call(*operands, results=results, batch_rank=batch_rank)
 
 
