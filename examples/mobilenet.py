@@ -88,11 +88,11 @@ def train(variables: Any, images: jax.Array, labels: jax.Array) -> Any:
 def main() -> None:
     # A GPU's default, TensorFloat-32, lets rounding alone move the gradients by a tenth.
     jax.config.update("jax_default_matmul_precision", "highest")
+    config = Path(hf_hub_download("microsoft/resnet-50", "config.json"))
+    names = json.loads(config.read_text())["id2label"]
     variables, photograph = load_variables(), (data.chelsea() / np.float32(255) - MEAN) / DEVIATION
     image = jax.image.resize(photograph[:, 75:375], (224, 224, 3), "cubic")
     (chances,) = compare("classify a photograph", classify, variables, image[None], tolerance=5e-3)
-    config = Path(hf_hub_download("microsoft/resnet-50", "config.json"))
-    names = json.loads(config.read_text())["id2label"]
     for label in np.argsort(-chances)[:3]:
         print(f"  {chances[label]:.0%} {names[str(label)]}")
 
