@@ -23,6 +23,8 @@ constexpr int64_t kExpandedRun = 512;  // elements: with their permutations, the
 constexpr int64_t kLongestRun = 8192;  // elements: longer axes are cut, for threads to share
 // Skipping less of an operand costs more, by upsetting the prefetcher, than reading it does.
 constexpr size_t kLeastSkippedBytes = 2048;
+// A smaller operand stays in the cache, where prefetching it only slows the loop.
+constexpr size_t kLeastPrefetchedBytes = 256 << 10;
 constexpr int64_t kBytesPerCycle = 4;  // of output
 
 // A run takes the axes before `axis` whole, and `chunk` positions of that one, or what is left.
@@ -106,6 +108,7 @@ class Pattern {
 
   bool contiguous() const { return contiguous_; }
   bool constant() const { return constant_; }
+  bool large() const { return extent_ * sizeof(T) >= kLeastPrefetchedBytes; }
 
   // Writes the run that starts at `item`, and may overwrite the rest of a whole run and a vector.
   void Expand(const T* data, int64_t item, T* to) const {
@@ -149,6 +152,7 @@ template <typename T>
 struct Stream {
   const T* data;
   int64_t mask;
+  bool prefetched = false;
 
   bool constant() const { return mask == 0; }
   const T* At(int64_t i) const { return data + (i & mask); }
@@ -162,10 +166,11 @@ class Reader {
         pattern_(pattern),
         buffer_(buffer),
         contiguous_(pattern.contiguous()),
-        constant_(pattern.constant()) {}
+        constant_(pattern.constant()),
+        large_(pattern.large()) {}
 
   NUMR_INLINE Stream<T> Read(int64_t item) {
-    if (contiguous_) return {data_ + item, -1};
+    if (contiguous_) return {data_ + item, -1, large_};
     if (constant_) {
       const Vec<T> copies = Splat(data_[item]);
       Unroll<kStep>([&](auto i) { Store(buffer_ + i * kLanes<T>, copies); });
@@ -179,7 +184,7 @@ class Reader {
   const T* const data_;
   const Pattern<T>& pattern_;
   T* const buffer_;
-  const bool contiguous_, constant_;
+  const bool contiguous_, constant_, large_;
   int64_t expanded_ = -1;
 };
 
@@ -192,7 +197,10 @@ NUMR_INLINE void Select(Stream<Condition> condition, Condition nonzero_bits, Str
   using Wider = std::conditional_t<(sizeof(Condition) > sizeof(T)), Condition, T>;
   constexpr int kCount = kLanes<Wider>;
   const auto select = [&](int64_t at, int i) NUMR_INLINE_LAMBDA {
-    PrefetchAhead<kCount>(x.At(at) + i), PrefetchAhead<kCount>(y.At(at) + i);
+    if (i * sizeof(T) % kCacheLineBytes == 0) {
+      if (x.prefetched) PrefetchAhead<kCount>(x.At(at) + i);
+      if (y.prefetched) PrefetchAhead<kCount>(y.At(at) + i);
+    }
     const auto is_false =
         (Widen<Wider>(Load<Condition, kCount>(condition.At(at) + i)) & nonzero_bits) == 0;
     Store(out + at + i, __builtin_convertvector(is_false, Vec<Signed<T>, kCount>) < 0
