@@ -27,7 +27,8 @@ PackedWeights<T>::PackedWeights(const ConvProblem& problem, Lanes lanes, Workers
                       lanes == Lanes::kInputs) {
   workers = workers.For(Volume(g_.weights()) / 2);
   if (lanes == Lanes::kInputs) {
-    PackPieces(problem.w, workers);
+    // Only the depthwise kernels keep bfloat16, and they never take these lanes.
+    if constexpr (std::floating_point<T>) PackPieces(problem.w, workers);
   } else if (lanes != Lanes::kPixels) {
     PackVectors(problem.w, lanes == Lanes::kGroups ? kGroup : kFilter, workers);
   } else if (!ReadsWeightsInPlace(problem)) {
@@ -108,7 +109,9 @@ void PackedWeights<T>::PackVectors(const View& w, int axis, Workers workers) {
 // The last piece of channels steps back to fit. A channel that is then in two pieces has half its
 // weight in each, since a zero would turn an infinite input into NaN.
 template <typename T>
-void PackedWeights<T>::PackPieces(const View& w, Workers workers) {
+void PackedWeights<T>::PackPieces(const View& w, Workers workers)
+  requires std::floating_point<T>
+{
   const int64_t filters = g_.out_channels, channels = g_.in_channels;
   const int64_t vectors = CeilDiv(filters, kPieces), filter = g_.taps() * channels;
   ReservePanels(kFilter, vectors);

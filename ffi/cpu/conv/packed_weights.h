@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <concepts>
 
 #include "cpu/conv/plan.h"
 #include "cpu/memory.h"
@@ -48,7 +49,8 @@ class PackedWeights {
 
   void Convert(const View& w, Workers workers);
   void PackVectors(const View& w, int axis, Workers workers);
-  void PackPieces(const View& w, Workers workers);
+  void PackPieces(const View& w, Workers workers)
+    requires std::floating_point<T>;
 
   const ConvGeometry& g_;
   View view_;
