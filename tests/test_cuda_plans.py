@@ -47,7 +47,7 @@ def test_each_operation_has_a_kernel(op, as_if_on_a_gpu):
     ("function", "inputs"),
     [
         (nx.conv2d, [floats(2, 64, 9, 9), floats(64, 64, 3, 3)]),
-        (nx.solve, [floats(65, 65), floats(65)]),
+        (nx.solve, [floats(129, 129), floats(129)]),
         (nx.cholesky, [floats(3, 200, 200)]),
         (nx.forward_sub, [floats(200, 200), floats(200, 50)]),
         (nx.sort, [floats(*export.symbolic_shape("rows, 9"))]),

@@ -231,13 +231,23 @@ def test_convolution_with_weights_for_each_image(shape, dtype):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
     ("batch", "n", "sides"),
-    [(99, 2, 1), (9, 3, 2), (9, 8, 4), (5, 13, 70), (3, 32, 1), (3, 33, 2), (2, 64, 64)],
+    [
+        *[(99, 2, 1), (9, 3, 2), (9, 8, 4), (5, 13, 70), (3, 23, 25), (3, 32, 1)],
+        *[(3, 33, 2), (3, 45, 50), (2, 64, 64), (2, 65, 1), (2, 96, 3), (2, 127, 130)],
+    ],
 )
 def test_solvers_in_teams_of_each_size(batch, n, sides, dtype):
     solving.test_solve_and_inv(batch, n, sides, dtype)
     solving.test_triangular(batch, n, sides, dtype)
     solving.test_cholesky(batch, n, sides, dtype)
     solving.test_determinants(batch, n, sides, dtype)
+
+
+@pytest.mark.parametrize("n", [7, 22, 47, 94])
+def test_teams_take_rectangular_and_singular_matrices(n):
+    solving.test_lu_factor_matches_lapack((3, n, n // 2))
+    solving.test_lu_factor_matches_lapack((3, n // 2, n))
+    solving.test_the_gradient_of_det_at_singular_matrices(3, n)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -260,7 +270,7 @@ def test_a_thread_for_each_matrix_pivots_as_lapack_does_and_takes_any_pivots():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(("batch", "n", "sides"), [(3, 65, 2), (1, 300, 1)])
+@pytest.mark.parametrize(("batch", "n", "sides"), [(3, 129, 2), (1, 300, 1)])
 def test_solvers_by_blocks(batch, n, sides, dtype):
     solving.test_triangular(batch, n, sides, dtype)
     solving.test_solve_and_inv(batch, n, sides, dtype)

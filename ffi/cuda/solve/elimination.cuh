@@ -1,181 +1,93 @@
-// LU, Cholesky and substitution on a matrix in registers. A team of kSize threads holds it, a row
-// each, and a row or column that all need passes through shared memory. Rows never move: a swap
-// only exchanges two threads' `position`s.
+// LU and Cholesky by a team (team.cuh). Each thread updates its row in registers, with a line that
+// all read from the shared matrix: the pivot's row, or for Cholesky its column.
 #pragma once
 
-#include "cuda/solve/determinant.cuh"
+#include "cuda/solve/team.cuh"
 
 namespace numr {
 
+// The elimination for element `step` of the first quad. The last step shifts that quad out.
 template <typename T, int kSize>
-class Team {
+NUMR_DEVICE void Subtract(T (&row)[kSize], int step, T factor, const Pack<T, kQuad>& first,
+                          const T* line, int quads) {
+  const int shift = step == kQuad - 1 ? kQuad : 0;
+#pragma unroll
+  for (int i = step + 1; i < kQuad; ++i) row[i] -= factor * first.at[i];
+  Team<T, kSize>::ForEachQuad(1, quads, [&](int j) {
+    const auto quad = *reinterpret_cast<const Pack<T, kQuad>*>(line + j);
+    for (int i = 0; i < kQuad; ++i) row[j + i - shift] = row[j + i] - factor * quad.at[i];
+  });
+}
+
+// Overwrites the matrix with its factors. Rows do not move meanwhile: a swap only exchanges two
+// threads' positions. A zero pivot leaves its column as it is, as in LAPACK.
+template <typename T, int kSize>
+class LuFactoring {
  public:
-  static constexpr int kPack = std::min<int>(kPackBytes / sizeof(T), kSize);
-  static constexpr int kSides = 4;  // that are solved together, if there are several
+  using Team = numr::Team<T, kSize>;
 
-  struct Shared {
-    // Used in turn, which saves a barrier. The padding moves the next team to other banks.
-    Pack<T, kPack> lines[2][kSize / kPack], padding;
-    Pack<T, kSides> solved[2];
-    struct {
-      WideKey<T> size;
-      int position;
-    } pivots[kSize > kWarp ? 2 : 1];  // of each warp
-  };
-
-  NUMR_DEVICE explicit Team(Shared& shared) : shared_(shared) {}
-
-  NUMR_DEVICE static int Member() { return threadIdx.x % kSize; }
-  NUMR_DEVICE static void Sync() { kSize > kWarp ? __syncthreads() : __syncwarp(); }
-
-  // Loads this thread's elements [begin, end), and perhaps their neighbours. The rest are zero.
-  NUMR_DEVICE static void Load(T (&to)[kSize], const T* from, int step, int begin, int end,
-                               bool packed) {
+  NUMR_DEVICE LuFactoring(Team& team, int rows, int columns)
+      : team_(team), rows_(rows), quads_((columns + kQuad - 1) / kQuad) {
+    const int steps = min(rows, columns);
+    T row[kSize] = {};
+    if (Team::Member() < rows) team.Load(row, Team::Member(), quads_);
+#pragma unroll 1
+    for (int first = 0, quads = quads_; first < steps; first += kQuad, --quads) {
 #pragma unroll
-    for (T& element : to) element = 0;
-    if (packed) {
-#pragma unroll
-      for (int j = 0; j < kSize; j += kPack) {
-        if (j + kPack <= begin || j >= end) continue;
-        const auto pack = *reinterpret_cast<const Pack<T, kPack>*>(from + j);
-        for (int i = 0; i < kPack; ++i) to[j + i] = pack.at[i];
-      }
-    } else {
-#pragma unroll
-      for (int j = 0; j < kSize; ++j, from += step) {
-        if (j >= begin && j < end) to[j] = *from;
+      for (int step = 0; step < kQuad; ++step) {
+        const int k = first + step;
+        if (k >= steps) break;
+        const int rank = Pivot(row[step], position_ >= k && position_ < rows);
+        const int pivot = uint32_t(rank) / kRanks, holder = uint32_t(rank) % kRanks;
+        if (Team::Member() == k) swap_ = pivot;
+        position_ = position_ == pivot ? k : position_ == k ? pivot : position_;
+        if (position_ == k) team.Store(row, Team::Member(), first, quads);
+        Team::Sync();
+        if (position_ <= k || position_ >= rows) continue;
+        const auto near = team.QuadAt(holder, first);
+        row[step] /= near.at[step] == 0 ? 1 : near.at[step];
+        if (step == kQuad - 1 || k == steps - 1) team.StoreQuad(row, Team::Member(), first);
+        Subtract(row, step, row[step], near, team.at[holder] + first, quads);
       }
     }
   }
 
-  NUMR_DEVICE void FindDiagonal() {
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) diagonal = j == Member() ? row[j] : diagonal;
-  }
+  // The row that step Member() swapped with.
+  NUMR_DEVICE int swap() const { return swap_; }
 
-  // A zero pivot leaves its column as it is, as in LAPACK.
-  NUMR_DEVICE void FactorLu(int rows, int columns) {
-#pragma unroll
-    for (int k = 0; k < kSize; ++k) {
-      if (k >= min(rows, columns)) break;
-      const int pivot = Pivot(k, position >= k && position < rows);
-      if (Member() == k) swap = pivot;
-      position = position == pivot ? k : position == k ? pivot : position;
-      auto* const line = shared_.lines[k % 2];
-      if (position == k) {
-        diagonal = row[k];
-        ForEachPack(k, columns, [&](int pack) {
-          Pack<T, kPack> part;
-          for (int j = 0; j < kPack; ++j) part.at[j] = row[pack * kPack + j];
-          line[pack] = part;
-        });
-      }
-      Sync();
-      if (position <= k || position >= rows) continue;
-      const T divisor = line[k / kPack].at[k % kPack];
-      Subtract(row[k] /= divisor == 0 ? 1 : divisor, line, k + 1, columns);
-    }
-  }
-
-  // Turns the lower triangle into L, where a = LL', or into NaNs where there is none.
-  NUMR_DEVICE void FactorCholesky(int n) {
-    bool positive = true;
-#pragma unroll
-    for (int k = 0; k < kSize; ++k) {
-      if (k >= n) break;
-      auto* const line = shared_.lines[k % 2];
-      line[Member() / kPack].at[Member() % kPack] = row[k];
-      Sync();
-      const T square = line[k / kPack].at[k % kPack];
-      positive &= square > 0;
-      if (Member() < k || Member() >= n) continue;
-      const T root = sqrt(square), reciprocal = 1 / root;
-      row[k] = Member() == k ? root : Divide(row[k], root, reciprocal);
-      Subtract(Divide(row[k], root, reciprocal), line, k + 1, n);
-    }
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) row[j] = j > Member() ? 0 : positive ? row[j] : NAN;
-  }
-
-  // Overwrites b, this thread's row of some right sides, with the solution for one triangle.
-  template <bool kLower, int kWidth>
-  NUMR_DEVICE void Substitute(int n, bool unit_diagonal, T reciprocal, T (&b)[kWidth]) {
-    const auto steps = [&](auto finish) {
-#pragma unroll
-      for (int step = 0; step < kSize; ++step) {
-        const int k = kLower ? step : kSize - 1 - step;
-        if (kLower && k >= n) break;
-        if (k >= n) continue;
-        auto& solved = reinterpret_cast<Pack<T, kWidth>&>(shared_.solved[k % 2]);
-        Pack<T, kWidth> x;
-        for (int j = 0; j < kWidth; ++j) x.at[j] = finish(b[j]);
-        if (position == k) solved = x;
-        Sync();
-        x = solved;
-        if (kLower ? position > k : position < k) {
-          for (int j = 0; j < kWidth; ++j) b[j] -= row[k] * x.at[j];
-        }
-      }
-      for (T& x : b) x = finish(x);
-    };
-    unit_diagonal ? steps([](T x) { return x; })
-                  : steps([&](T x) { return Divide(x, diagonal, reciprocal); });
-    Sync();
-  }
-
-  // After FactorLu. Every member gets it.
-  NUMR_DEVICE ScaledProduct<T> Determinant() {
-    auto product = ScaledProduct<T>::Of(swap == Member() ? diagonal : -diagonal)
-                       .OverTeam(std::min(kSize, kWarp));
-    if constexpr (kSize > kWarp) {
-      __shared__ ScaledProduct<T> halves[2];
-      if (Lane() == 0) halves[Warp()] = product;
-      Sync();
-      product = halves[0] * halves[1];
+  // Every member gets it, before PlaceRows.
+  NUMR_DEVICE ScaledProduct<T> Determinant() const {
+    const T pivot = Team::Member() < rows_ ? team_.at[Team::Member()][position_] : 1;
+    auto product = ScaledProduct<T>::Of(swap_ == Team::Member() ? pivot : -pivot)
+                       .OverTeam(Team::kLanes)
+                       .Normalized();
+    if constexpr (Team::kWarps > 1) {
+      if (Lane() == 0) team_.products[Warp()] = product;
+      Team::Sync();
+      product = {1, 0};
+      for (const auto& part : team_.products) product = product * part;
     }
     return product.Normalized();
   }
 
-  T row[kSize];
-  T diagonal = 1;
-  int position = Member();
-  int swap = Member();  // the row that step Member() swapped with
+  // Moves each row to its position, and notes in `order` where it came from.
+  NUMR_DEVICE void PlaceRows() const {
+    T row[kSize] = {};
+    const bool moves = position_ != Team::Member();
+    if (moves) team_.Load(row, Team::Member(), quads_);
+    Team::Sync();
+    if (moves) team_.Store(row, position_, 0, quads_);
+    if (Team::Member() < rows_) team_.order[position_] = Team::Member();
+    Team::Sync();
+  }
 
  private:
-  // One correction makes the quotient as good as a division's, so whole numbers stay whole.
-  NUMR_DEVICE static T Divide(T x, T divisor, T reciprocal) {
-    const T estimate = x * reciprocal, error = fma(-estimate, divisor, x);
-    return isfinite(error) ? fma(error, reciprocal, estimate) : estimate;
-  }
-
-  // Calls visit(pack) for the packs that hold columns [begin, end), and perhaps a few more.
-  template <typename Visit>
-  NUMR_DEVICE static void ForEachPack(int begin, int end, Visit visit) {
-    constexpr int kUnchecked = 8;  // columns
-#pragma unroll
-    for (int pack = 0; pack < kSize / kPack; ++pack) {
-      if (pack < begin / kPack) continue;
-      if (pack * kPack % kUnchecked == 0 && pack * kPack > max(begin, kSize / 2) &&
-          pack * kPack >= end)
-        break;
-      visit(pack);
-    }
-  }
-
-  NUMR_DEVICE void Subtract(T factor, const Pack<T, kPack>* line, int begin, int end) {
-    ForEachPack(begin, end, [&](int pack) {
-      const Pack<T, kPack> part = line[pack];
-#pragma unroll
-      for (int j = 0; j < kPack; ++j) {
-        if (pack * kPack + j >= begin) row[pack * kPack + j] -= factor * part.at[j];
-      }
-    });
-  }
+  static constexpr int kRanks = 256;  // a rank is a position times this, plus its member
 
   template <typename Int>
   NUMR_DEVICE static Int Greatest(Int value) {
-    if constexpr (kSize < kWarp) {
-      for (int step = 1; step < kSize; step *= 2)
+    if constexpr (Team::kLanes < kWarp) {
+      for (int step = 1; step < Team::kLanes; step *= 2)
         value = max(value, __shfl_xor_sync(kAllLanes, value, step));
       return value;
     } else {
@@ -183,22 +95,73 @@ class Team {
     }
   }
 
-  // The first candidate's position that has the greatest magnitude in column k.
-  NUMR_DEVICE int Pivot(int k, bool is_candidate) {
-    const WideKey<T> size = is_candidate ? Magnitude(row[k]) : -1;
-    const WideKey<T> largest = Greatest(size);
-    const int first = -Greatest(size == largest ? -position : -kSize);
-    if constexpr (kSize > kWarp) {
-      auto* const best = shared_.pivots;
-      if (Lane() == 0) best[Warp()] = {largest, first};
-      Sync();
-      return best[0].size == best[1].size ? min(best[0].position, best[1].position)
-                                          : best[best[1].size > best[0].size].position;
+  // The rank of the first candidate of the greatest magnitude.
+  NUMR_DEVICE int Pivot(T value, bool is_candidate) const {
+    const WideKey<T> size = is_candidate ? Magnitude(value) : -1;
+    typename Team::Candidate best{Greatest(size)};
+    best.rank =
+        -Greatest(size == best.size ? -(position_ * kRanks + Team::Member()) : -kRanks * kRanks);
+    if constexpr (Team::kWarps > 1) {
+      if (Lane() == 0) team_.candidates[Warp()] = best;
+      Team::Sync();
+      for (const auto other : team_.candidates) {
+        if (other.size > best.size || (other.size == best.size && other.rank < best.rank))
+          best = other;
+      }
     }
-    return first;
+    return best.rank;
   }
 
-  Shared& shared_;
+  Team& team_;
+  const int rows_, quads_;
+  int position_ = Team::Member(), swap_ = Team::Member();
 };
+
+// Writes L, where a = LL', or a triangle of NaNs where there is none. `factor` may be null.
+//
+// Column k of the reduced matrix is kept in row k of the shared one, and is divided by the root of
+// its diagonal only on the way out.
+template <typename T, int kSize>
+NUMR_DEVICE void FactorCholesky(Team<T, kSize>& team, int n, bool symmetrize, T* factor) {
+  const int own = team.Member();
+  // No row of this warp reaches beyond these.
+  const int own_quads = (min(n, (own | (kWarp - 1)) + 1) + kQuad - 1) / kQuad;
+  T row[kSize] = {};
+  if (own < n) team.Load(row, own, own_quads);
+  if (own < n && symmetrize) {
+    team.ForEachQuad(0, own_quads, [&](int first) {
+      for (int j = first; j < first + kQuad; ++j)
+        row[j] = j < own ? (row[j] + team.at[j][own]) / 2 : row[j];
+    });
+  }
+  team.Sync();
+#pragma unroll 1
+  for (int first = 0, quads = own_quads; first < n; first += kQuad, --quads) {
+#pragma unroll
+    for (int step = 0; step < kQuad; ++step) {
+      const int k = first + step;
+      if (k >= n) break;
+      if (k <= own && own < n) team.at[k][own] = row[step];
+      team.Sync();
+      if (own <= k || own >= n) continue;
+      const auto near = team.QuadAt(k, first);
+      Subtract(row, step, row[step] / near.at[step], near, team.at[k] + first, quads);
+    }
+  }
+  const T square = own < n ? team.at[own][own] : 1;
+  const T root = team.Any(!(square > 0)) ? NAN : sqrt(square), reciprocal = 1 / root;
+  if (!factor || own >= n) return;
+  for (int first = 0; first < n; first += kQuad) {
+    const auto quad = team.QuadAt(own, first);
+#pragma unroll
+    for (int step = 0; step < kQuad; ++step) {
+      const int i = first + step;
+      if (i < n)
+        factor[i * n + own] = i < own    ? 0
+                              : i == own ? root
+                                         : Divide(quad.at[step], root, reciprocal);
+    }
+  }
+}
 
 }  // namespace numr

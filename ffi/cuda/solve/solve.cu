@@ -84,7 +84,7 @@ void SolveAs(const SolveProblem& p, const Broadcast& batch, const Workers& worke
                           batch, batch.size(), team_bits);
   }
   if (SolveSingly<T>(p, batch, workers)) return;
-  if (std::max(p.rows, p.columns) <= kLargestInRegisters) return SolveInTeams<T>(p, batch, workers);
+  if (std::max(p.rows, p.columns) <= kLargestInTeam<T>) return SolveInTeams<T>(p, batch, workers);
   if (p.method == p.kLu || p.method == p.kCholesky || !p.b)
     throw Declined{"cuSOLVER is faster at factoring a matrix this large"};
   if (batch.size() / batch.Extent(0) * p.right_sides > kMostSides)

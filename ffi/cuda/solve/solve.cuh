@@ -28,8 +28,10 @@ NUMR_DEVICE WideKey<T> Magnitude(T x) {
 template <typename T>
 bool SolveSingly(const SolveProblem& problem, const Broadcast& batch, const Workers& workers);
 
-// Any stages but kPermute, for matrices that fit in registers.
-inline constexpr int kLargestInRegisters = 64;
+// Any stages but kPermute, for a matrix that fits in shared memory, and whose rows fit in
+// registers.
+template <typename T>
+inline constexpr int kLargestInTeam = sizeof(T) == 4 ? 128 : 96;
 template <typename T>
 void SolveInTeams(const SolveProblem& problem, const Broadcast& batch, const Workers& workers);
 

@@ -1,32 +1,25 @@
-// Small matrices go through all their stages in registers, a team of threads to each
-// (elimination.cuh).
+// Small matrices go through all their stages in shared memory, a team of threads to each
+// (team.cuh).
 //
-// Items that share a matrix count as more right sides of it. Those are cut into pieces, each of
-// which is a task that factors the matrix for itself; a piece is wide enough for that to cost
-// little.
+// Items that share a matrix count as more right sides of it. Those are cut into pieces, with a side
+// for each thread. A piece is a task that factors the matrix for itself, which costs less than
+// solving the piece.
 #include "common/cofactors.h"
 #include "cuda/solve/elimination.cuh"
+#include "cuda/solve/team_substitution.cuh"
 
 namespace numr {
 namespace {
 
-constexpr int BlockFor(int size) { return size > kWarp ? size : 4 * kWarp; }
+constexpr int kMostSidesTogether = 2;  // more are solved sooner by a thread each
+
+template <typename T, int kSize>
+constexpr int kBlockThreads = kSize > kWarp ? Team<T, kSize>::kThreads : 2 * kWarp;
 
 struct Tasks {
   int64_t count, run, sides;  // `run` items share a matrix, and have `sides` right sides in all
   Divisor<> pieces, sides_each;
-  int width;                // of a piece
-  bool packed_a, packed_b;  // whether rows can be moved 16 bytes at a time
   DeviceBroadcast<> batch;
-};
-
-// For matrices that need SingularCofactors.
-template <typename T, int kSize>
-struct Rescue {
-  double scratch[kSize];
-  T lu[kSize][kSize + 1];
-  int pivots[kSize];
-  int needed;
 };
 
 template <typename T, int kSize>
@@ -35,230 +28,215 @@ class Task {
   using Team = numr::Team<T, kSize>;
 
   // Spare teams repeat the last task without writing, so that all take part in the shuffles.
-  NUMR_DEVICE Task(const SolveProblem& p, const Tasks& tasks, Team::Shared& shared)
+  NUMR_DEVICE Task(const SolveProblem& p, const Tasks& tasks, Team& team)
       : p_(p),
         tasks_(tasks),
-        team_(shared),
+        team_(team),
         n_(p.rows),
-        writes_(GridThread() / kSize < tasks.count && Team::Member() < n_) {
-    item_ = std::min(GridThread() / kSize, tasks.count - 1);
+        writes_(GridThread() / Team::kThreads < tasks.count) {
+    item_ = std::min(GridThread() / Team::kThreads, tasks.count - 1);
     if (tasks.pieces.value() > 1) {
       const auto [matrix, piece] = tasks.pieces.Divide(item_);
-      item_ = matrix, first_side_ = piece * tasks.width;
+      item_ = matrix, first_side_ = piece * kSize;
     }
     items_ = tasks.batch(item_ *= tasks.run);
   }
 
   NUMR_DEVICE void Cholesky() {
-    LoadMatrix(team_.row, false, 0, Team::Member() + 1);
-    if (p_.symmetrize) {
-      const T* column = Matrix() + Team::Member();
-#pragma unroll
-      for (int j = 0; j < kSize; ++j, column += n_) {
-        if (j < Team::Member() && Team::Member() < n_) team_.row[j] = (team_.row[j] + *column) / 2;
-      }
-    }
-    team_.FactorCholesky(n_);
-    StoreFactors();
+    Fetch(p_.symmetrize ? Team::kWhole : Team::kLower, false);
+    FactorCholesky(team_, n_, p_.symmetrize,
+                   writes_ ? p_.factors.as<T>() + item_ * (n_ * n_) : nullptr);
   }
 
   NUMR_DEVICE void Solve() {
-    const bool factors = p_.method == p_.kLu, alone = p_.method == p_.kTriangular,
-               lower = p_.lower != p_.transposed;
-    LoadMatrix(team_.row, p_.transposed && !factors, alone && !lower ? Team::Member() : 0,
-               alone && lower ? Team::Member() + 1 : int(p_.columns));
-    ScaledProduct<T> determinant{};
-    if (factors) {
-      team_.FactorLu(n_, p_.columns);
-      if (p_.factors) StoreFactors();
-      const int steps = std::min(p_.rows, p_.columns);
-      if (p_.new_pivots && writes_ && Team::Member() < steps)
-        p_.new_pivots.as<int32_t>()[item_ * steps + Team::Member()] = team_.swap;
-      if (p_.wants_determinant()) {
-        determinant = team_.Determinant();
-        if (writes_ && Team::Member() == 0) determinant.WriteAsDeterminant(p_, item_);
-      }
-    } else {
-      team_.FindDiagonal();
-    }
+    const int own = Team::Member();
+    Fetch(p_.method != p_.kTriangular ? Team::kWhole
+          : p_.lower                  ? Team::kLower
+                                      : Team::kUpper,
+          p_.transposed && p_.method != p_.kLu);
+    if (p_.method == p_.kLu) Factor();
     if (!p_.x) return;
-
-    // The rows of b and x that this thread has.
-    int source = Team::Member(), target = team_.position;
-    if (p_.method == p_.kFactored) {
-      const int32_t* const pivots = p_.pivots.as<int32_t>() + items_.of[2] * n_;
-      const int row = RowBeforeSwaps(pivots, n_, n_, Team::Member(), false);
-      source = p_.transposed ? source : row, target = p_.transposed ? row : target;
+    if (own < n_) {
+      if (p_.method != p_.kLu) {
+        team_.order[own] = RowBeforeSwaps(p_.pivots.as<int32_t>() + items_.of[2] * n_,
+                                          p_.method == p_.kFactored ? n_ : 0, n_, own, false);
+      }
+      team_.reciprocals[own] = 1 / team_.at[own][own];
     }
-    const bool finite = tasks_.width == 1 ? SolveSides<1>(source, target, determinant)
-                                          : SolveSides<Team::kSides>(source, target, determinant);
-    if (p_.cofactors) RescueCofactors(!finite && isfinite(determinant.mantissa));
+    Team::Sync();
+    if (tasks_.sides > kMostSidesTogether || !p_.b) return SolveAlone();
+    for (int side = 0; side < tasks_.sides; ++side) SolveTogether(side);
   }
 
  private:
-  NUMR_DEVICE const T* Matrix() const {
-    return p_.a.as<T>() + items_.of[0] * (n_ * int(p_.columns));
+  NUMR_DEVICE void Fetch(Team::Part part, bool transposed) {
+    team_.Fetch(p_.a.as<T>() + items_.of[0] * (n_ * int(p_.columns)), n_, p_.columns, part,
+                transposed);
   }
 
-  NUMR_DEVICE void LoadMatrix(T (&row)[kSize], bool transposed, int begin, int end) const {
-    const int columns = p_.columns;
-    Team::Load(row, Matrix() + Team::Member() * (transposed ? 1 : columns),
-               transposed ? columns : 1, begin, Team::Member() < n_ ? end : 0,
-               tasks_.packed_a && !transposed);
-  }
-
-  NUMR_DEVICE void StoreFactors() const {
-    const int columns = p_.columns;
-    T* const to = p_.factors.as<T>() + (item_ * n_ + team_.position) * columns;
-    if (!writes_) return;
-#pragma unroll
-    for (int j = 0; j < kSize; j += Team::kPack) {
-      Pack<T, Team::kPack> pack;
-      for (int i = 0; i < Team::kPack; ++i) pack.at[i] = team_.row[j + i];
-      StorePack(pack, to + j, 1, columns - j, tasks_.packed_a);
+  NUMR_DEVICE void Factor() {
+    const int own = Team::Member(), columns = p_.columns, steps = min(n_, columns);
+    const LuFactoring<T, kSize> lu(team_, n_, columns);
+    swap_ = lu.swap();
+    if (p_.new_pivots && writes_ && own < steps)
+      p_.new_pivots.as<int32_t>()[item_ * steps + own] = swap_;
+    if (p_.wants_determinant()) {
+      determinant_ = lu.Determinant();
+      if (writes_ && own == 0) determinant_.WriteAsDeterminant(p_, item_);
     }
+    if (p_.factors || p_.x) lu.PlaceRows();
+    if (!p_.factors || !writes_ || own >= columns) return;
+    T* const factors = p_.factors.as<T>() + item_ * (n_ * columns) + own;
+#pragma unroll 4
+    for (int i = 0; i < n_; ++i) factors[i * columns] = team_.at[i][own];
   }
 
-  template <int kCount>
-  NUMR_DEVICE static void StorePack(Pack<T, kCount> pack, T* to, int step, int count, bool packed) {
-    if (packed && count >= kCount) {
-      *reinterpret_cast<Pack<T, kCount>*>(to) = pack;
-      return;
-    }
-#pragma unroll
-    for (int j = 0; j < kCount; ++j) {
-      if (j < count) to[j * step] = pack.at[j];
-    }
+  // Where a right side starts, from the first of the items that share the matrix.
+  NUMR_DEVICE int64_t Offset(int64_t side) const {
+    const auto [item, column] = tasks_.sides_each.Divide(side);
+    return item * n_ * p_.right_sides + column;
+  }
+  NUMR_DEVICE const T* B() const { return p_.b.as<T>() + items_.of[1] * n_ * p_.right_sides; }
+  NUMR_DEVICE T* X() const { return p_.x.as<T>() + item_ * n_ * p_.right_sides; }
+
+  // The rows of b and x that a row of the matrix stands for. Transposed factors swap those of x.
+  NUMR_DEVICE bool swaps_last() const { return p_.method == p_.kFactored && p_.transposed; }
+  NUMR_DEVICE int Source(int row) const { return swaps_last() ? row : team_.order[row]; }
+  NUMR_DEVICE int Target(int row) const { return swaps_last() ? team_.order[row] : row; }
+
+  NUMR_DEVICE bool has_triangle(bool lower) const {
+    return p_.method != p_.kTriangular || lower == (p_.lower != p_.transposed);
+  }
+  NUMR_DEVICE bool has_unit_diagonal(bool lower) const {
+    return p_.method == p_.kTriangular ? p_.unit_diagonal : lower != swaps_last();
   }
 
-  // Returns whether this thread's results are all finite, if they are cofactors.
-  template <int kWidth>
-  NUMR_DEVICE bool SolveSides(int source, int target, ScaledProduct<T> determinant) {
-    const bool alone = p_.method == p_.kTriangular, lower = p_.lower != p_.transposed;
-    const bool has_transposed_factors = p_.method == p_.kFactored && p_.transposed;
+  NUMR_DEVICE void SolveTogether(int side) const {
+    const int row = min(Team::Member(), n_ - 1);
+    T x = B()[Offset(side) + Source(row) * p_.right_sides];
+    if (has_triangle(true)) x = SubstituteTogether<true>(team_, n_, has_unit_diagonal(true), x);
+    if (has_triangle(false)) x = SubstituteTogether<false>(team_, n_, has_unit_diagonal(false), x);
+    if (writes_ && Team::Member() < n_) X()[Offset(side) + Target(row) * p_.right_sides] = x;
+  }
+
+  NUMR_DEVICE void SolveAlone() const {
     constexpr int kLeastExponent = std::numeric_limits<T>::min_exponent;
     // With a root of the determinant on the right side, the solution does not depend on a's scale.
     const int root =
-        p_.cofactors ? min(max(determinant.exponent / n_, kLeastExponent), -kLeastExponent) : 0;
-    determinant.exponent -= root;
-    const T reciprocal = 1 / team_.diagonal, one = p_.cofactors ? ldexp(T{1}, root) : 1;
-    const int64_t sides = p_.right_sides, size = n_ * sides;
-    const T* const b = p_.b.as<T>() + items_.of[1] * size + source * sides;
-    const bool stores_transposed = p_.method == p_.kLu && p_.transposed;
-    T* const x = p_.x.as<T>() + item_ * size + target * (stores_transposed ? 1 : sides);
-    const auto offset = [&](int64_t side) {
-      if (tasks_.run == 1) return side;
-      const auto [item, column] = tasks_.sides_each.Divide(side);
-      return item * size + column;
-    };
-    bool finite = true;
+        p_.cofactors ? min(max(determinant_.exponent / n_, kLeastExponent), -kLeastExponent) : 0;
+    const int own = Team::Member(), sides = std::min<int64_t>(tasks_.sides - first_side_, kSize);
+    const int back = (kSize - n_) / kQuad * kQuad;
+    if (own < kSize)
+      team_.sources[own] = Source(min(max(own - (has_triangle(true) ? 0 : back), 0), n_ - 1));
+    Team::Sync();
+    T x[kSize] = {};
+    if (own < sides) {
+      const T *const b = B() + Offset(first_side_ + own), one = ldexp(T{1}, root);
+      const auto read = [&](auto element) {
+#pragma unroll
+        for (int j = 0; j < kSize; ++j) x[j] = element(team_.sources[j]);
+      };
+      p_.b ? read([&](uint32_t row) { return b[row * p_.right_sides]; })
+           : read([&](int row) { return row == own ? one : 0; });
 #pragma unroll 1
-    for (int done = 0; done < tasks_.width; done += kWidth) {
-      const int64_t first = first_side_ + done;
-      const int count = Team::Member() < n_ ? std::min<int64_t>(tasks_.sides - first, kWidth) : 0;
-      const bool packed = kWidth > 1 && tasks_.packed_b && !stores_transposed;
-      Pack<T, kWidth> values;
-      if (p_.b && packed && count == kWidth) {
-        values = *reinterpret_cast<const Pack<T, kWidth>*>(b + offset(first));
-      } else {
-#pragma unroll
-        for (int j = 0; j < kWidth; ++j)
-          values.at[j] = p_.b && j < count ? b[offset(first + j)] : first + j == source ? one : 0;
+      for (int upper = 0; upper < 2; ++upper) {
+        if (has_triangle(!upper)) SubstituteAlone(team_, n_, !upper, has_unit_diagonal(!upper), x);
       }
-      if (!alone || lower)
-        team_.template Substitute<true>(n_, alone ? p_.unit_diagonal : !has_transposed_factors,
-                                        reciprocal, values.at);
-      if (!alone || !lower)
-        team_.template Substitute<false>(n_, alone ? p_.unit_diagonal : has_transposed_factors,
-                                         reciprocal, values.at);
-      if (p_.cofactors) {
+    }
+    bool overflowed = false;
+    if (p_.cofactors) {
+      team_.template ForEachQuad<1>(0, (n_ + kQuad - 1) / kQuad, [&](int first) {
+        for (int j = first; j < first + kQuad; ++j) overflowed |= !isfinite(x[j]);
+      });
+      overflowed = Team::Any(overflowed && isfinite(determinant_.mantissa));
+    }
+    // The solutions take the matrix's place, so that they can leave in the order of memory.
+    Team::Sync();
+    if (own < sides && !overflowed) team_.Store(x, own, 0, Team::kQuads);
+    if (own < n_ && overflowed) team_.order[own] = swap_;
+    Team::Sync();
+    if (!writes_) return;
+    if (overflowed) return RescueCofactors();
+    WriteSolutions(sides, has_triangle(false) ? 0 : back,
+                   {determinant_.mantissa, determinant_.exponent - root});
+  }
+
+  NUMR_DEVICE void WriteSolutions(int sides, int first_column, ScaledProduct<T> scale) const {
+    const int own = Team::Member();
+    const auto finished = [&](T x) { return p_.cofactors ? scale.Times(x) : x; };
+    if (p_.right_sides == 1 || (p_.method == p_.kLu && p_.transposed)) {
+      if (own >= n_) return;
+      T* const x = X() + first_side_ * n_ + Target(own);
+#pragma unroll 4
+      for (int side = 0; side < sides; ++side)
+        x[side * n_] = finished(team_.at[side][first_column + own]);
+    } else if (own < sides) {
+      T* const x = X() + Offset(first_side_ + own);
+      for (int first = 0; first < n_; first += kQuad) {
+        const auto quad = team_.QuadAt(own, first_column + first);
 #pragma unroll
-        for (int j = 0; j < kWidth; ++j)
-          finite &= j >= count || isfinite(values.at[j]),
-              values.at[j] = determinant.Times(values.at[j]);
-      }
-      if (!writes_) continue;
-      if (packed || tasks_.run == 1) {
-        StorePack(values, x + offset(first) * (stores_transposed ? n_ : 1),
-                  stores_transposed ? n_ : 1, count, packed);
-      } else {
-#pragma unroll
-        for (int j = 0; j < kWidth; ++j) {
-          if (j < count) x[offset(first + j)] = values.at[j];
+        for (int i = 0; i < kQuad; ++i) {
+          if (first + i < n_) x[Target(first + i) * p_.right_sides] = finished(quad.at[i]);
         }
       }
     }
-    return finite;
   }
 
-  NUMR_DEVICE void RescueCofactors(bool needed) {
-    if (!(kSize > kWarp ? __syncthreads_or(needed) : __any_sync(kAllLanes, needed))) return;
-    auto& rescue = DynamicShared<Rescue<T, kSize>>()[threadIdx.x / kSize];
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) rescue.lu[team_.position][j] = team_.row[j];
-    rescue.pivots[Team::Member()] = team_.swap;
-    if (Team::Member() == 0) rescue.needed = 0;
-    Team::Sync();
-    if (needed) atomicOr(&rescue.needed, 1);
-    Team::Sync();
-    if (Team::Member() > 0 || !writes_ || !rescue.needed) return;
-    T* const x = p_.x.as<T>() + item_ * n_ * n_;
-    SingularCofactors([&](int i, int j) { return rescue.lu[i][j]; },
-                      [&](int k) { return rescue.pivots[k]; }, n_,
-                      [&](int i, int j) -> T& { return x[i * n_ + j]; }, rescue.scratch);
+  NUMR_DEVICE void RescueCofactors() const {
+    if (Team::Member() > 0) return;
+    SingularCofactors([&](int i, int j) { return team_.at[i][j]; },
+                      [&](int k) { return team_.order[k]; }, n_,
+                      [&](int i, int j) -> T& { return X()[i * n_ + j]; }, team_.scratch);
   }
 
   const SolveProblem& p_;
   const Tasks& tasks_;
-  Team team_;
+  Team& team_;
   const int n_;
   const bool writes_;
   int64_t item_, first_side_ = 0;
   DeviceBroadcast<>::Items items_;
+  int swap_ = 0;
+  ScaledProduct<T> determinant_{1, 0};
 };
 
 // Leaves each thread about 56 registers besides its row.
 template <typename T, int kSize>
-constexpr int kLeastResident =
-    65536 / BlockFor(kSize) / (kSize * sizeof(T) / 4 + 56 + 4 * sizeof(T) - 16);
+constexpr int kLeastResident = std::max<int>(
+    65536 / kBlockThreads<T, kSize> / (kSize * sizeof(T) / 4 + 40 + 4 * sizeof(T)), 1);
 
 template <typename T, int kSize, bool kCholesky>
-__global__ void __launch_bounds__(BlockFor(kSize), kLeastResident<T, kSize>)
+__global__ void __launch_bounds__(kBlockThreads<T, kSize>, kLeastResident<T, kSize>)
     SolveTasks(const __grid_constant__ SolveProblem p, const __grid_constant__ Tasks tasks) {
-  __shared__ typename Team<T, kSize>::Shared shared[BlockFor(kSize) / kSize];
-  Task<T, kSize> task(p, tasks, shared[threadIdx.x / kSize]);
+  using Team = numr::Team<T, kSize>;
+  Task<T, kSize> task(p, tasks,
+                      DynamicShared<Team>()[kSize > kWarp ? 0 : threadIdx.x / Team::kThreads]);
   kCholesky ? task.Cholesky() : task.Solve();
 }
 
-template <typename T, int kSize = 2>
-void Launch(const SolveProblem& p, Tasks tasks, const Workers& workers) {
-  if constexpr (kSize < kLargestInRegisters) {
-    if (std::max(p.rows, p.columns) > kSize) return Launch<T, 2 * kSize>(p, tasks, workers);
+// The sizes are 4, 8, 16, 24, 32, 48, 64, 96 and 128.
+template <typename T, int kSize = kQuad>
+void Launch(const SolveProblem& p, const Broadcast& batch, const Workers& workers) {
+  if constexpr (kSize < kLargestInTeam<T>) {
+    constexpr int kNext = kSize < 16 ? 2 * kSize : kSize + std::bit_floor<unsigned>(kSize) / 2;
+    if (std::max(p.rows, p.columns) > kSize) return Launch<T, kNext>(p, batch, workers);
   }
-  constexpr int kThreads = BlockFor(kSize);
-  tasks.packed_a = p.columns % Team<T, kSize>::kPack == 0 && IsPackAligned(p.a.data) &&
-                   IsPackAligned(p.factors.data);
-  tasks.packed_b = p.right_sides % Team<T, kSize>::kSides == 0 && IsPackAligned(p.b.data) &&
-                   IsPackAligned(p.x.data);
+  using Team = numr::Team<T, kSize>;
+  constexpr int kTeams = kBlockThreads<T, kSize> / Team::kThreads;
+  static_assert(kTeams * sizeof(Team) <= kPortableSharedBytes);
+  const int64_t run = p.b ? batch.Run(1) : 1, sides = p.x ? run * p.right_sides : 0;
+  const int64_t pieces = std::max<int64_t>(CeilDiv(sides, kSize), 1);
+  const Tasks tasks{batch.size() / run * pieces, run, sides, pieces, p.right_sides, batch};
   workers.Launch(p.method == p.kCholesky ? SolveTasks<T, kSize, true> : SolveTasks<T, kSize, false>,
-                 {CeilDiv(tasks.count * kSize, kThreads), kThreads,
-                  p.cofactors * int64_t{kThreads / kSize * sizeof(Rescue<T, kSize>)}},
-                 p, tasks);
+                 {CeilDiv(tasks.count, kTeams), kBlockThreads<T, kSize>, kTeams * sizeof(Team)}, p,
+                 tasks);
 }
 
 }  // namespace
 
 template <typename T>
 void SolveInTeams(const SolveProblem& p, const Broadcast& batch, const Workers& workers) {
-  constexpr int64_t kLeastPiece = 16, kSides = Team<T, 2>::kSides;
-  const int64_t run = p.b ? batch.Run(1) : 1, sides = p.x ? run * p.right_sides : 0;
-  const int64_t even = CeilDiv(sides, std::max<int64_t>(sides / std::max(p.rows, kLeastPiece), 1));
-  const int64_t width = sides > 1 ? RoundUp(even, kSides) : 1,
-                pieces = std::max<int64_t>(CeilDiv(sides, width), 1);
-  Launch<T>(p,
-            {batch.size() / run * pieces, run, sides, pieces, p.right_sides, int(width), false,
-             false, batch},
-            workers);
+  Launch<T>(p, batch, workers);
 }
 
 template void SolveInTeams<float>(const SolveProblem&, const Broadcast&, const Workers&);

@@ -1,0 +1,76 @@
+// Substitution in a triangle of a team's matrix (team.cuh), for few right sides or for many.
+#pragma once
+
+#include "cuda/solve/team.cuh"
+
+namespace numr {
+
+// One right side, of which each thread has the element of its own row. Returns that of the
+// solution.
+template <bool kLower, typename T, int kSize>
+NUMR_DEVICE T SubstituteTogether(Team<T, kSize>& team, int n, bool unit_diagonal, T b) {
+  const int own = team.Member(), row = min(own, n - 1), last = (n - 1) / kQuad * kQuad;
+  const T diagonal = team.at[row][row], reciprocal = team.reciprocals[row];
+  const auto finished = [&] { return unit_diagonal ? b : Divide(b, diagonal, reciprocal); };
+#pragma unroll 1
+  for (int passed = 0; passed <= last; passed += kQuad) {
+    const int first = kLower ? passed : last - passed;
+    const auto quad = team.QuadAt(row, first);
+#pragma unroll
+    for (int step = 0; step < kQuad; ++step) {
+      const int i = kLower ? step : kQuad - 1 - step, k = first + i;
+      if (k >= n) continue;
+      T x = finished();
+      if constexpr (Team<T, kSize>::kWarps > 1) {
+        if (own == k) team.solved[i % 2] = x;  // taking turns saves a barrier
+        team.Sync();
+        x = team.solved[i % 2];
+      } else {
+        x = FromLane(x, k, team.kLanes);
+      }
+      if (kLower ? own > k : own < k) b -= quad.at[i] * x;
+    }
+  }
+  team.Sync();
+  return finished();
+}
+
+// A whole right side in one thread's registers, so that threads never wait for each other. It lies
+// at one end of `x`, in whole quads: the front for a lower triangle, the back for an upper one.
+// Solved quads are shifted in at the other end, where the other triangle expects them.
+template <typename T, int kSize>
+NUMR_DEVICE void SubstituteAlone(Team<T, kSize>& team, int n, bool lower, bool unit_diagonal,
+                                 T (&x)[kSize]) {
+  // Read backwards, an upper triangle is a lower one.
+  const auto turn = [&] {
+#pragma unroll
+    for (int j = 0; j < kSize / 2; ++j) std::swap(x[j], x[kSize - 1 - j]);
+  };
+  const int last = (n - 1) / kQuad * kQuad, direction = lower ? 1 : -1;
+  if (!lower) turn();
+#pragma unroll 1
+  for (int passed = 0; passed <= last; passed += kQuad) {
+    const int first = lower ? passed : last - passed + kQuad - 1;
+    T solved[kQuad];
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      const int k = first + direction * i;
+      T b = x[i];
+      for (int j = 0; j < i; ++j) b -= team.at[k][first + direction * j] * solved[j];
+      solved[i] = k >= n ? 0 : unit_diagonal ? b : Divide(b, team.at[k][k], team.reciprocals[k]);
+    }
+#pragma unroll
+    for (int j = 0; j < kSize; ++j) x[j] = j < kSize - kQuad ? x[j + kQuad] : solved[j % kQuad];
+    if (!lower) std::swap(solved[0], solved[3]), std::swap(solved[1], solved[2]);
+    const T* row = &team.at[first + direction * (kQuad - 1)][first & -kQuad];
+    team.template ForEachQuad<1>(0, (last - passed) / kQuad, [&](int begin) {
+      for (int i = begin; i < begin + kQuad; ++i) {
+        const auto quad = *reinterpret_cast<const Pack<T, kQuad>*>(row += direction * team.kStride);
+        for (int j = 0; j < kQuad; ++j) x[i] -= quad.at[j] * solved[j];
+      }
+    });
+  }
+  if (!lower) turn();
+}
+
+}  // namespace numr
