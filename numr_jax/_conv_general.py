@@ -33,7 +33,7 @@ def conv_general_dilated(
 ) -> jax.Array:
     """A drop-in for `jax.lax.conv_general_dilated`, such as Flax's `Conv` layers take as a hook.
 
-    `precision="highest"` turns Winograd's algorithm off.
+    `precision="highest"` turns Winograd's algorithm off, and on a GPU TensorFloat-32.
 
     >>> x, w = jnp.array([[[1.0, 2.0]]]), jnp.ones((1, 1, 2))
     >>> nx.conv_general_dilated(x, w, (1,), [(1, 1)], lhs_dilation=(2,)).tolist()

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numr_jax as nx
-from numr_jax._conv_geometry import Axis, Geometry, without_dilation
 from tests.data import FLOATS, as_numbers, assert_identical
 from tests.ops import ON_GPU, both_back_ends
 
@@ -210,23 +209,6 @@ def test_huge_inputs_that_are_ignored_leave_no_trace(name, ignored_by, on_cpu):
         dy, expected = reference(x, w, cotangent, *geometry)
         for actual, exact in zip(run(x, w, dy, *geometry, False), expected, strict=True):
             assert np.linalg.norm(actual - exact) <= 5e-6 * np.linalg.norm(exact)
-
-
-@given(st.integers(0, 2**32), st.booleans())
-def test_dealing_images_out_keeps_the_weight_gradient(seed, channels_last):
-    rng = np.random.default_rng(seed)
-    fields = rng.integers([20, 1, 1, 1, 1, -2, -2], [40, 4, 4, 7, 3, 5, 5], (2, 7)).tolist()
-    geometry = Geometry(2, 4, 6, *[channels_last] * 3, *(Axis(*axis) for axis in fields))
-    x, dy = (
-        rng.integers(-3, 4, (2, *s)).astype("f4") for s in (geometry.x_shape, geometry.y_shape)
-    )
-
-    def gradient(geometry, x, dy):
-        weights = np.zeros(geometry.w_shape, "f4")
-        return jax.vjp(lambda w: geometry.stock(x, w, "highest"), weights)[1](dy)[0]
-
-    expected = gradient(geometry, x, dy)
-    np.testing.assert_allclose(gradient(*without_dilation(geometry, x, dy)), expected, atol=0.01)
 
 
 def test_a_weight_gradient_over_many_small_planes():

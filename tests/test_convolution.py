@@ -6,10 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from hypothesis import given
+from hypothesis import strategies as st
 from jax import lax
 from jax.sharding import AxisType
 
 import numr_jax as nx
+from numr_jax._conv_geometry import Axis, Geometry, without_dilation
 from tests.data import draw
 from tests.ops import (
     assert_same,
@@ -311,3 +314,20 @@ def test_floats_are_refused_after_a_call_with_equal_ints(back_end):
     for name in ("stride", "padding", "dilation", "groups"):
         with pytest.raises((TypeError, ValueError), match=rf"{name} must be .* 1\.0"):
             nx.conv2d(X, W, **{"padding": 1, name: 1.0})
+
+
+@given(st.integers(0, 2**32), st.booleans())
+def test_dealing_images_out_keeps_the_weight_gradient(seed, channels_last):
+    rng = np.random.default_rng(seed)
+    fields = rng.integers([20, 1, 1, 1, 1, -2, -2], [40, 4, 4, 7, 3, 5, 5], (2, 7)).tolist()
+    geometry = Geometry(2, 4, 6, *[channels_last] * 3, *(Axis(*axis) for axis in fields))
+    x, dy = (
+        rng.integers(-3, 4, (2, *s)).astype("f4") for s in (geometry.x_shape, geometry.y_shape)
+    )
+
+    def gradient(geometry, x, dy):
+        weights = np.zeros(geometry.w_shape, "f4")
+        return jax.vjp(lambda w: geometry.stock(x, w, "highest"), weights)[1](dy)[0]
+
+    expected = gradient(geometry, x, dy)
+    np.testing.assert_allclose(gradient(*without_dilation(geometry, x, dy)), expected, atol=0.01)

@@ -64,19 +64,30 @@ def test_what_is_left_to_stock_jax(function, inputs, as_if_on_a_gpu):
     ("x", "w", "native"),
     [
         ((64, 3, 224, 224), (64, 3, 7, 7), True),
-        ((64, 512, 14, 14), (512, 16, 3, 3), False),  # whole tiles of the tensor cores
+        ((64, 16, 99, 99), (16, 16, 3, 3), False),  # whole tiles of the tensor cores
         ((64, 120, 99, 99), (3, 120, 3, 3), True),
         ((1, 120, 9, 9), (3, 120, 3, 3), False),  # too few threads for so many terms
+        ((14, 71, 107, 107), (39, 71, 3, 3), True),  # cuDNN would pad the channels
+        ((14, 72, 107, 107), (40, 72, 3, 3), False),
+        ((14, 471, 57, 57), (439, 471, 3, 3), False),  # which costs little beside so many products
     ],
 )
 def test_the_boundary_with_cudnn(x, w, native, as_if_on_a_gpu):
-    text = lowered(partial(nx.conv2d, groups=x[1] // w[1]), floats(*x), floats(*w))
+    with jax.default_matmul_precision("default"):
+        text = lowered(partial(nx.conv2d, groups=x[1] // w[1]), floats(*x), floats(*w))
     assert ("@numr_conv(" in text) == native
+
+
+@pytest.mark.parametrize(("dtype", "native"), [("float32", False), ("bfloat16", True)])
+def test_the_highest_precision_rules_out_tensorfloat(dtype, native, as_if_on_a_gpu):
+    inputs = floats(14, 21, 107, 107, dtype=dtype), floats(39, 21, 3, 3, dtype=dtype)
+    with jax.default_matmul_precision("highest"):
+        assert ("@numr_conv(" in lowered(nx.conv2d, *inputs)) == native
 
 
 def test_a_dense_1d_layer_is_the_operation_that_lax_emits(as_if_on_a_gpu):
     ours, stock = (
-        re.search(r"dim_numbers.*->.*", lowered(f, floats(22, 22, 5662), floats(130, 22, 3)))[0]
+        re.search(r"dim_numbers.*->.*", lowered(f, floats(22, 24, 5662), floats(128, 24, 3)))[0]
         for f in (nx.conv1d, lambda x, w: jax.lax.conv(x, w, (1,), "VALID"))
     )
     assert ours.split("->")[0] == stock.split("->")[0]
@@ -84,7 +95,7 @@ def test_a_dense_1d_layer_is_the_operation_that_lax_emits(as_if_on_a_gpu):
 
 @pytest.mark.parametrize("rank", [1, 2])
 def test_a_dense_layers_bias_is_added_in_its_own_shape(rank, as_if_on_a_gpu):
-    inputs = floats(2, 22, *[50] * rank), floats(130, 22, *[3] * rank), floats(130)
+    inputs = floats(2, 24, *[50] * rank), floats(128, 24, *[3] * rank), floats(128)
     text = lowered(nx.conv1d if rank == 1 else nx.conv2d, *inputs)
     shape = re.search(r"stablehlo.convolution.*-> (.*)", text)[1]
     assert re.search(r"stablehlo.add .* : (.*)", text)[1] == shape

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import numr_jax as nx
+from numr_jax import _ffi_call
 from tests import test_conv_kernels as convolving
 from tests import test_search_kernels as searching
 from tests import test_solver_kernels as solving
@@ -210,13 +211,57 @@ def test_where(condition_dtype, dtype):
         ((2, 8, 9, 11), (16, 4, 6, 2), {"spread": (2, 2), "padding": ((4, 1), (1, 3))}),
         *(  # marching
             ((2, c, 37, width), (c, 1, k, k), convolving.SAME)
-            for c, k, width in [(6, 3, 24), (3, 3, 27), (3, 5, 30), (3, 7, 29), (3, 9, 26)]
+            for c, k, width in [(34, 3, 24), (3, 3, 27), (3, 5, 30), (9, 7, 29), (3, 9, 26)]
         ),
     ],
     ids=str,
 )
 def test_convolution(x_shape, w_shape, options, dtype, channels_last):
     convolving.check(x_shape, w_shape, jnp.dtype(dtype), channels_last, **options)
+
+
+# All three passes of these are products of patches. Their tiles have each width.
+PATCHES = [
+    ((3, 9, 19, 21), (27, 9, 3, 3), convolving.SAME),
+    ((2, 23, 24, 23), (45, 23, 2, 3), {"stride": (2, 1), "dilation": (1, 2), **convolving.SAME}),
+    ((2, 38, 1, 901), (122, 19, 1, 5), {"padding": ((0, 0), (7, -2))}),
+    ((5, 35, 20, 17), (130, 35, 1, 1), {"stride": (1, 3)}),
+    ((2, 10, 15, 16), (11, 10, 4, 3), {"spread": (2, 3), "dilation": (3, 1), **convolving.SAME}),
+]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+@pytest.mark.parametrize(("x_shape", "w_shape", "options"), PATCHES, ids=str)
+def test_convolution_by_patches(x_shape, w_shape, options, dtype, channels_last, monkeypatch):
+    native, plan = set(), _ffi_call.workspace_per_item
+
+    def record(target, *rest):
+        size = plan(target, *rest)
+        native.add(target)
+        return size
+
+    monkeypatch.setattr(_ffi_call, "workspace_per_item", record)
+    options = options | {"whole_numbers": dtype == "float32", "precision": "default"}
+    convolving.check(x_shape, w_shape, jnp.dtype(dtype), channels_last, **options)
+    assert len(native) == 3
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("precision", "tolerance"), [("default", 5e-4), ("highest", 5e-6)])
+def test_patches_take_a_bias_and_keep_a_nan_in_its_windows(precision, tolerance, channels_last):
+    x, w, bias = (solving.normal(*s, dtype="f4") for s in [(2, 14, 40, 33), (150, 7, 3, 3), (150,)])
+    x[1, 8, 5, 0] = np.nan if precision == "default" else 0
+    geometry = (2, (1, 1), convolving.SAME["padding"], (1, 1), (1, 1))
+    expected = convolving.reference(x, w, np.zeros, *geometry)[1][0] + bias[:, None, None]
+    if channels_last:
+        x, expected = (a.transpose(0, 2, 3, 1) for a in (x, expected))
+        w = w.transpose(2, 3, 1, 0)
+    with jax.default_matmul_precision(precision):
+        y = nx.conv2d(x, w, bias, padding="same", groups=2, channels_last=channels_last)
+    np.testing.assert_array_equal(np.isnan(y), np.isnan(expected))
+    error, size = (np.linalg.norm(np.nan_to_num(a)) for a in (np.asarray(y) - expected, expected))
+    assert error < tolerance * size
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])

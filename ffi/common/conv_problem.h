@@ -47,7 +47,7 @@ struct ConvProblem {
   ConvGeometry geometry;
   View x, w, y;
   const std::byte* bias;  // optional; in the arithmetic's type, one per output channel
-  bool allow_winograd;
+  bool may_round_more;    // for speed: by Winograd's algorithm, or in TensorFloat-32
 
   // The input's gradient is a forward pass over the output's, with the roles exchanged.
   ConvProblem Transposed() const {
@@ -60,7 +60,7 @@ struct ConvProblem {
             exchanged,
             x,
             nullptr,
-            allow_winograd};
+            may_round_more};
   }
 };
 

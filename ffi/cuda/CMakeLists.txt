@@ -43,9 +43,14 @@ add_python_module(cuda
   module.cc
   transpose.cu
   workers.cu
+  conv/choice.cu
   conv/filter_bank.cu
   conv/forward.cu
-  conv/march.cu
+  conv/march_forward.cu
+  conv/march_gradient.cu
+  conv/patch_forward.cu
+  conv/patch_gradient.cu
+  conv/shares.cu
   conv/sweep.cu
   conv/weight_gradient.cu
   search/bincount.cu

@@ -128,7 +128,7 @@ void Conv(const ConvProblem& problem, const Broadcast& batch, const Workers& wor
                      problem.w,
                      problem.y.At({run * g.images}),
                      problem.bias,
-                     problem.allow_winograd};
+                     problem.may_round_more};
     part.w.data += weights * Volume(g.weights()) * part.w.dtype.bytes;
     if (part.bias) part.bias += bias * g.groups * g.out_channels * std::max(part.y.dtype.bytes, 4);
     (part.y.dtype.bytes == 8 ? Forward<double> : Forward<float>)(part, within);

@@ -174,7 +174,7 @@ bool SuitsWinograd(const ConvProblem& problem, int lane_count, bool for_weight_g
   constexpr int64_t kLeastChannels = 16;
   constexpr int64_t kMostTilesPerPatch = 64;  // which then still fits the cache
   const ConvGeometry& g = problem.geometry;
-  if (!problem.allow_winograd || !HasWinogradWindow(g) || TilesPerPatch(g) > kMostTilesPerPatch ||
+  if (!problem.may_round_more || !HasWinogradWindow(g) || TilesPerPatch(g) > kMostTilesPerPatch ||
       std::min(g.in_channels, g.out_channels) < std::max<int64_t>(kLeastChannels, lane_count)) {
     return false;
   }

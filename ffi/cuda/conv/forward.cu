@@ -75,11 +75,12 @@ __global__ void __launch_bounds__(kBlock, T::kLeastResident)
 void Conv(const ConvProblem& p, const Broadcast& batch, const Workers& workers) {
   const ConvGeometry& g = p.geometry;
   if (batch.size() == 0 || Volume(g.output()) == 0) return;
-  const bool banked = SuitsFilterBank(p, batch);
-  CheckSuitability(p, banked ? std::optional(batch.size()) : std::nullopt);
+  CheckLimits(p);
+  const ConvAlgorithm algorithm = ChooseForward(p, batch);
   if (p.w.dtype != p.x.dtype || (p.y.dtype != p.x.dtype && p.y.dtype.bytes != 4))
     throw Declined{"its dtypes are mixed"};
-  if (banked) return ForwardByFilterBank(p, batch, workers);
+  if (algorithm == ConvAlgorithm::kPatches) return ForwardByPatches(p, batch, workers);
+  if (algorithm == ConvAlgorithm::kFilterBank) return ForwardByFilterBank(p, batch, workers);
   if (ForwardByMarching(p, batch, workers)) return;
   VisitTile(p, [&]<typename T>(auto format, T) {
     const Sweep s(p, T::kShape, Sweep::kAnywhere, kWidestForwardSlice);

@@ -1,4 +1,4 @@
-// What the kernels of the forward pass share.
+// What the kernels of the forward pass share, and the kernels that each pass chooses among.
 #pragma once
 
 #include "cuda/conv/sweep.cuh"
@@ -81,11 +81,26 @@ class StripSums {
   const Sweep::Channels first_;
 };
 
-// Returns false if the problem is not one of the few that it takes.
+enum class ConvAlgorithm { kStrips, kFilterBank, kPatches };
+
+// These decline what cuDNN does better.
+ConvAlgorithm ChooseForward(const ConvProblem& problem, const Broadcast& batch);
+ConvAlgorithm ChooseWeightGradient(const ConvProblem& problem, const Broadcast& batch);
+
+// Of a batch's input and output, which workspace must stay within.
+inline int64_t ImageBytes(const ConvProblem& p, int64_t images) {
+  return images * (p.x.strides[kImage] + p.y.strides[kImage]) * p.x.dtype.bytes;
+}
+
+// These return false if the problem is not one of the few that they take.
 bool ForwardByMarching(const ConvProblem& problem, const Broadcast& batch, const Workers& workers);
+bool WeightGradientByMarching(const ConvProblem& problem, const Workers& workers);
 
 bool SuitsFilterBank(const ConvProblem& problem, const Broadcast& batch);
 void ForwardByFilterBank(const ConvProblem& problem, const Broadcast& batch,
                          const Workers& workers);
+
+void ForwardByPatches(const ConvProblem& problem, const Broadcast& batch, const Workers& workers);
+void WeightGradientByPatches(const ConvProblem& problem, const Workers& workers);
 
 }  // namespace numr

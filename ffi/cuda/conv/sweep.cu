@@ -10,15 +10,6 @@ namespace {
 // Positions, and offsets in bytes within an image, stay below this.
 constexpr int64_t kLimit = int64_t{1} << 31;
 
-SweptAxis Swept(const SpatialAxis& a) {
-  const int64_t origin_inputs =
-      CeilDiv(std::max<int64_t>(a.padding, 0), a.input_dilation) + kRowPack;
-  return {int32_t(a.input),       int32_t(a.output),
-          int32_t(a.taps),        int32_t(a.stride),
-          int32_t(a.dilation),    int32_t(origin_inputs * a.input_dilation - a.padding),
-          int32_t(origin_inputs), a.input_dilation};
-}
-
 // The least distance in the spread input after which outputs, taps and inputs all line up again.
 int64_t Period(const SpatialAxis& a) {
   const int64_t steps = std::lcm(a.stride, a.taps > 1 ? a.dilation : 1);
@@ -36,25 +27,23 @@ ConvAxis ChooseAxis(const ConvProblem& p) {
 
 // How many strips take turns along a single row. More let a warp move whole lines at once, while
 // fewer make longer combs, which load each input less often.
-int64_t Interleaving(const ConvGeometry& g, const SpatialAxis& a) {
-  if (a.stride > 1 || a.input_dilation > 1 || a.taps == 1) return kWarp;
-  return g.in_channels * g.out_channels == 1 && a.taps <= kWarp ? 2 : 8;
-}
-
-// The one boundary with cuDNN, in products per tap of a group. Its tensor cores take over soonest
-// where channels are adjacent, which is their own layout, and next where the channels fill them.
-int64_t MostProducts(const ConvProblem& p, std::optional<int64_t> banked_images) {
-  // A thread takes its terms in turn, each for as long as cuDNN spends on so many elements.
-  constexpr int64_t kElementsPerTerm = 40'000, kTermsPerLaunch = 128;
+int64_t Interleaving(const ConvProblem& p, const SpatialAxis& a) {
   const ConvGeometry& g = p.geometry;
-  const int64_t elements = banked_images.value_or(0) * (Volume(g.input()) + Volume(g.output()));
-  if (ChannelsAreAdjacent(p)) return 15;
-  if (!banked_images || g.in_channels * g.taps() > kTermsPerLaunch + elements / kElementsPerTerm)
-    return 64;
-  return g.in_channels % 8 == 0 && g.out_channels % 8 == 0 && p.x.dtype.bytes < 8 ? 128 : 400;
+  if (a.stride > 1 || a.input_dilation > 1 || a.taps == 1) return kWarp;
+  return g.in_channels * g.out_channels == 1 && a.taps <= kWarp ? (p.x.dtype.bytes == 8 ? 4 : 2)
+                                                                : 8;
 }
 
 }  // namespace
+
+SweptAxis Swept(const SpatialAxis& a) {
+  const int64_t origin_inputs =
+      CeilDiv(std::max<int64_t>(a.padding, 0), a.input_dilation) + kRowPack;
+  return {int32_t(a.input),       int32_t(a.output),
+          int32_t(a.taps),        int32_t(a.stride),
+          int32_t(a.dilation),    int32_t(origin_inputs * a.input_dilation - a.padding),
+          int32_t(origin_inputs), a.input_dilation};
+}
 
 bool ChannelsAreAdjacent(const ConvProblem& p) {
   return p.geometry.groups * p.geometry.out_channels > 1 && p.y.strides[kChannel] == 1;
@@ -84,13 +73,11 @@ int CheckedThreads(int64_t threads) {
   return threads;
 }
 
-void CheckSuitability(const ConvProblem& p, std::optional<int64_t> banked_images) {
+void CheckLimits(const ConvProblem& p) {
   const ConvGeometry& g = p.geometry;
   // Stock JAX gives wrong results there, so declining is no way out.
   Require(std::max({g.rows.input, g.rows.output, g.columns.input, g.columns.output}) < kLimit,
           "a convolution on a GPU needs axes of under 2**31 elements");
-  if (g.in_channels * g.out_channels > MostProducts(p, banked_images))
-    throw Declined{"cuDNN is faster with this many channels per group"};
   if (Volume(g.input()) * Volume(g.weights()) == 0) throw Declined{"it has no terms"};
   for (const SpatialAxis& a : {g.rows, g.columns}) {
     // Strips and combs may overhang the ends.
@@ -115,7 +102,7 @@ Sweep::Sweep(const ConvProblem& p, TileShape tile, Strips placing, int widest_sl
 
   int64_t period = Period(a);
   if (!adjacent && !consecutive && b.output < kStrip / 2) {
-    period *= CeilDiv(std::clamp<int64_t>(CeilDiv(a.output, kStrip), 1, Interleaving(g, a)),
+    period *= CeilDiv(std::clamp<int64_t>(CeilDiv(a.output, kStrip), 1, Interleaving(p, a)),
                       period / a.stride);
   }
   const int64_t outputs = period / a.stride, taps = a.taps > 1 ? period / a.dilation : 1;

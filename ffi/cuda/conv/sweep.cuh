@@ -13,8 +13,6 @@
 // absent taps.
 #pragma once
 
-#include <optional>
-
 #include "common/conv_problem.h"
 #include "cuda/conv/formats.cuh"
 #include "cuda/indexing.cuh"
@@ -76,6 +74,8 @@ struct SweptAxis {
   int32_t origin, origin_inputs;  // shift positions by whole inputs, so that none is negative
   Divisor<int32_t> spread;
 };
+
+SweptAxis Swept(const SpatialAxis& axis);
 
 struct Sweep {
   enum Strips { kAnywhere, kConsecutive };  // the second makes them runs of a row
@@ -191,9 +191,8 @@ NUMR_DEVICE void LoadStrip(typename T::Held (&stacks)[kCount], const typename T:
   }
 }
 
-// These decline what cuDNN does better, and what does not fit the sweep's 32-bit arithmetic.
-// `banked_images` is given if the filter bank would take the problem.
-void CheckSuitability(const ConvProblem& problem, std::optional<int64_t> banked_images = {});
+// These decline what does not fit the kernels' 32-bit arithmetic.
+void CheckLimits(const ConvProblem& problem);
 int CheckedThreads(int64_t threads);
 
 inline bool IsPlain(const SpatialAxis& a) {

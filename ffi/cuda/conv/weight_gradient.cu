@@ -1,8 +1,7 @@
 // The weights' gradient. A thread keeps the sums for one comb of a tile (sweep.cuh), at one tap
 // across and one input channel, while it goes through a share of all the strips. Threads that read
-// the same strips are close together, so that they meet in the cache. A second launch adds up the
-// shares in a fixed order.
-#include "cuda/conv/sweep.cuh"
+// the same strips are close together, so that they meet in the cache.
+#include "cuda/conv/shares.cuh"
 
 namespace numr {
 namespace {
@@ -10,15 +9,12 @@ namespace {
 constexpr int64_t kLeastStrips = 8;   // per thread, to be worth its sums' trip through memory
 constexpr int64_t kMostStrips = 512;  // per thread, to bound the rounding error
 
-constexpr int64_t kLeastAdjacent = 8;  // channels, for a thread each to read whole sectors
-
 template <typename T>
 struct Work {
   const T::Stored *x, *dy;
   T::Real* shares;  // [item][share][weight]
   DeviceBroadcast<int32_t> batch;
   int64_t images;
-  // Unless many channels are adjacent, a whole warp takes each share, and its lanes take turns.
   int team_bits;
   Divisor<int32_t> tasks, combs, channels, share_count;
   int strips, share_size;
@@ -102,30 +98,6 @@ __global__ void __launch_bounds__(kBlock, T::kLeastResident)
   });
 }
 
-// A block takes `width` adjacent weights, and deals their shares out among its threads.
-template <typename Format>
-__global__ void __launch_bounds__(kBlock)
-    AddShares(const typename Format::Real* shares, int count, Divisor<> weights, int64_t total,
-              int width_bits, Format format, typename Format::Stored* out) {
-  __shared__ double sums[kBlock];
-  const int width = 1 << width_bits;
-  const int64_t weight = (int64_t{blockIdx.x} << width_bits) + (threadIdx.x & (width - 1));
-  const auto [item, own] = weights.Divide(weight);
-  double sum = 0;
-#pragma unroll 4
-  for (int share = threadIdx.x >> width_bits; share < count && weight < total;
-       share += kBlock >> width_bits) {
-    sum += shares[(item * count + share) * weights.value() + own];
-  }
-  for (int step = kBlock / 2; step >= width; step /= 2) {
-    if (threadIdx.x >= step && threadIdx.x < 2 * step) sums[threadIdx.x] = sum;
-    __syncthreads();
-    if (threadIdx.x < step) sum += sums[threadIdx.x + step];
-  }
-  if (threadIdx.x < width && weight < total)
-    out[weight] = format.Encode(typename Format::Real(sum));
-}
-
 template <typename T>
 void GradientAs(const ConvProblem& p, const Broadcast& batch, typename T::Format format,
                 const Workers& workers) {
@@ -134,13 +106,11 @@ void GradientAs(const ConvProblem& p, const Broadcast& batch, typename T::Format
   const int64_t strips = g.images * s.strips.value() * s.lines.value(),
                 weights = Volume(g.weights());
   const int64_t tasks = int64_t{s.combs} * s.across.taps * s.in_channels;
-  const int team =
-      ChannelsAreAdjacent(p) && g.groups * g.out_channels >= kLeastAdjacent ? 1 : kWarp;
+  const int team = ShareTeam(p);
   const int64_t teams_per_share = batch.size() * tasks * s.slices.value() * s.slice.value();
 
   const int64_t threads_per_share = batch.size() * CeilDiv(weights, kStrip) * team;
-  const int64_t affordable = (Volume(g.input()) + Volume(g.output())) * p.x.dtype.bytes /
-                             (weights * sizeof(typename T::Real));
+  const int64_t affordable = AffordableShares(p);
   const int64_t wanted =
       std::clamp(CeilDiv(kResidentThreads, threads_per_share), CeilDiv(strips, kMostStrips * team),
                  CeilDiv(strips, kLeastStrips * team));
@@ -159,16 +129,7 @@ void GradientAs(const ConvProblem& p, const Broadcast& batch, typename T::Format
                  {p.x.as<Stored>(), p.y.as<Stored>(), sums, batch, g.images, CeilLog2(team), tasks,
                   s.combs, s.in_channels, shares.count, CheckedThreads(strips), int(shares.size)},
                  format, teams);
-
-  const int64_t total = batch.size() * weights;
-  const int width_bits =
-      std::clamp(CeilLog2(total / (4 * kMultiprocessors)),
-                 std::max(CeilLog2(kBlock) - CeilLog2(shares.count), 0), CeilLog2(kBlock));
-  const auto add = [&]<typename Out>(Out out) {
-    workers.Launch(AddShares<Out>, {CeilDiv(total, 1 << width_bits)}, sums, shares.count, weights,
-                   total, width_bits, out, p.w.as<typename Out::Stored>());
-  };
-  p.w.dtype == p.x.dtype ? add(format) : add(WideFloats<typename T::Real>());
+  AddUpShares(p, sums, shares.count, batch.size(), workers);
 }
 
 }  // namespace
@@ -178,9 +139,12 @@ void ConvWeightGradient(const ConvProblem& p, const Broadcast& batch, const Work
   if (batch.size() == 0 || Volume(g.weights()) == 0) return;
   if (Volume(g.output()) == 0)
     return workers.Fill(p.w.data, 0, batch.size() * Volume(g.weights()) * p.w.dtype.bytes);
-  CheckSuitability(p);
+  CheckLimits(p);
+  if (ChooseWeightGradient(p, batch) == ConvAlgorithm::kPatches)
+    return WeightGradientByPatches(p, workers);
   if (p.y.dtype != p.x.dtype || (p.w.dtype != p.x.dtype && p.w.dtype.bytes != 4))
     throw Declined{"its dtypes are mixed"};
+  if (batch.size() == 1 && WeightGradientByMarching(p, workers)) return;
   VisitTile(p, [&]<typename T>(auto format, T) { GradientAs<T>(p, batch, format, workers); });
 }
 

@@ -105,7 +105,7 @@ struct alignas(kPackBytes) Team {
   };
   Candidate candidates[kWarps];
   ScaledProduct<T> products[kWarps];
-  T solved[2];
+  T solved[kWarps > 1 ? kSize : 1];
 };
 
 }  // namespace numr

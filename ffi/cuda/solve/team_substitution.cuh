@@ -6,33 +6,47 @@
 namespace numr {
 
 // One right side, of which each thread has the element of its own row. Returns that of the
-// solution.
+// solution. Warps take turns to solve their block of the diagonal, and pass its solution on.
 template <bool kLower, typename T, int kSize>
 NUMR_DEVICE T SubstituteTogether(Team<T, kSize>& team, int n, bool unit_diagonal, T b) {
-  const int own = team.Member(), row = min(own, n - 1), last = (n - 1) / kQuad * kQuad;
+  using Team = numr::Team<T, kSize>;
+  const int own = team.Member(), row = min(own, n - 1);
   const T diagonal = team.at[row][row], reciprocal = team.reciprocals[row];
   const auto finished = [&] { return unit_diagonal ? b : Divide(b, diagonal, reciprocal); };
+  const int warps = Team::kWarps > 1 ? (n + kWarp - 1) / kWarp : 1;
 #pragma unroll 1
-  for (int passed = 0; passed <= last; passed += kQuad) {
-    const int first = kLower ? passed : last - passed;
-    const auto quad = team.QuadAt(row, first);
+  for (int turn = 0; turn < warps; ++turn) {
+    const int warp = kLower ? turn : warps - 1 - turn, begin = warp * kWarp;
+    const int last = (min(n - begin, kWarp) - 1) / kQuad * kQuad;
+    // Calls visit(k, this row's element k) for the block's columns, in the order of solving.
+    const auto for_each_column = [&](auto visit) {
+#pragma unroll 1
+      for (int passed = 0; passed <= last; passed += kQuad) {
+        const int first = begin + (kLower ? passed : last - passed);
+        const auto quad = team.QuadAt(row, first);
 #pragma unroll
-    for (int step = 0; step < kQuad; ++step) {
-      const int i = kLower ? step : kQuad - 1 - step, k = first + i;
-      if (k >= n) continue;
-      T x = finished();
-      if constexpr (Team<T, kSize>::kWarps > 1) {
-        if (own == k) team.solved[i % 2] = x;  // taking turns saves a barrier
-        team.Sync();
-        x = team.solved[i % 2];
-      } else {
-        x = FromLane(x, k, team.kLanes);
+        for (int step = 0; step < kQuad; ++step) {
+          const int i = kLower ? step : kQuad - 1 - step;
+          if (first + i < n) visit(first + i, quad.at[i]);
+        }
       }
-      if (kLower ? own > k : own < k) b -= quad.at[i] * x;
+    };
+    if (own / kWarp == warp) {
+      for_each_column([&](int k, T element) {
+        const T x = FromLane(finished(), k, Team::kLanes);
+        if (kLower ? own > k : own < k) b -= element * x;
+      });
+      b = finished();
+    }
+    if constexpr (Team::kWarps > 1) {
+      if (own / kWarp == warp && own < n) team.solved[own] = b;
+      team.Sync();
+      if (kLower ? own / kWarp > warp : own / kWarp < warp)
+        for_each_column([&](int k, T element) { b -= element * team.solved[k]; });
     }
   }
   team.Sync();
-  return finished();
+  return b;
 }
 
 // A whole right side in one thread's registers, so that threads never wait for each other. It lies
