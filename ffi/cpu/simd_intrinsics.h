@@ -196,20 +196,17 @@ inline constexpr int kPieces = kVectorBytes / kPieceBytes;
 template <typename T>
 inline constexpr int kPieceLanes = kPieceBytes / sizeof(T);
 
-// Lane i of the result is lane order[i] of v, which is a piece of bytes or a vector of 32-bit
-// lanes.
+// Lane i of the result is lane order[i]: of v if lanes have 32 bits, and of i's own piece of v if
+// they are bytes.
 template <typename V>
 NUMR_INLINE V Permute(V v, V order) {
-#if defined(__AVX2__)
-  if constexpr (sizeof(V) == kPieceBytes) {
-    return V(_mm_shuffle_epi8(__m128i(v), __m128i(order)));
-  } else {
+  [[maybe_unused]] constexpr bool kBytes = sizeof(LaneOf<V>) == 1;
 #if defined(__AVX512F__)
-    return V(_mm512_maskz_permutexvar_epi32(-1, __m512i(order), __m512i(v)));
-#else
-    return V(_mm256_permutevar8x32_epi32(__m256i(v), __m256i(order)));
-#endif
-  }
+  return V(kBytes ? _mm512_shuffle_epi8(__m512i(v), __m512i(order))
+                  : _mm512_maskz_permutexvar_epi32(-1, __m512i(order), __m512i(v)));
+#elif defined(__AVX2__)
+  return V(kBytes ? _mm256_shuffle_epi8(__m256i(v), __m256i(order))
+                  : _mm256_permutevar8x32_epi32(__m256i(v), __m256i(order)));
 #else
   V result;
   for (int i = 0; i < kLanesOf<V>; ++i) result[i] = v[order[i]];

@@ -18,21 +18,24 @@ namespace numr {
 namespace {
 
 constexpr int kStep = 4;               // vectors
-constexpr int64_t kShortestRun = 32;   // elements: fewer do not repay a run's set-up
+constexpr int64_t kShortestRun = 64;   // elements: fewer do not repay a run's set-up
 constexpr int64_t kExpandedRun = 512;  // elements: with their permutations, they fit the L1 cache
 constexpr int64_t kLongestRun = 8192;  // elements: longer axes are cut, for threads to share
 // Skipping less of an operand costs more, by upsetting the prefetcher, than reading it does.
 constexpr size_t kLeastSkippedBytes = 2048;
 // A smaller operand stays in the cache, where prefetching it only slows the loop.
 constexpr size_t kLeastPrefetchedBytes = 256 << 10;
-constexpr int64_t kBytesPerCycle = 4;  // of output
+constexpr int64_t kBytesPerCycle = 2;  // of output, which the cache must first fetch
 
 // A run takes the axes before `axis` whole, and `chunk` positions of that one, or what is left.
 struct Runs {
   Runs(const Broadcast& batch, int64_t shortest) : batch(batch) {
+    const Broadcast::Axis inner = batch.axis(0), outer = batch.axis(1);
+    // Longer rows too are joined if many repeat alike, since one expansion then serves them all.
+    bool repeats = 2 * inner.size <= kExpandedRun && inner.size * outer.size >= kLongestRun;
+    for (int i = 0; i < 3; ++i) repeats &= inner.strides[i] != 0 || outer.strides[i] == 0;
     // Only an operand that holds copies for several devices can have a stride above 1.
-    const bool plain =
-        batch.axis(0).size >= shortest && std::ranges::max(batch.axis(0).strides) <= 1;
+    const bool plain = inner.size >= shortest && !repeats && std::ranges::max(inner.strides) <= 1;
     while (!plain && unit * batch.axis(axis).size < batch.size() &&
            unit * batch.axis(axis).size <= kExpandedRun) {
       unit *= batch.axis(axis++).size;
@@ -77,7 +80,8 @@ struct Runs {
 template <typename T>
 class Pattern {
  public:
-  Pattern(const Runs& runs, int operand) : extent_(runs.batch.Extent(operand)) {
+  Pattern(Input data, const Runs& runs, int operand)
+      : data_(data.as<T>()), extent_(runs.batch.Extent(operand)) {
     const auto size = [&](int i) { return i < runs.axis ? runs.batch.axis(i).size : runs.chunk; };
     for (int64_t i = 0, inner = 1; i <= runs.axis && size(i) > 1; inner *= size(i++)) {
       contiguous_ &= runs.batch.axis(i).strides[operand] == inner;
@@ -90,61 +94,71 @@ class Pattern {
       const int64_t stride = runs.batch.axis(i).strides[operand], end = length * size(i);
       for (int64_t j = length; j < end; ++j) sources[j] = sources[j - length] + stride;
     }
-    // Each move takes as many elements as one load of the operand holds.
-    moves_.reserve(length / kMoved + 1);
+    // Each move fills as much of a vector as one load of the operand can.
+    moves_.reserve(length / kLoaded + 1 + kStep);
     for (int64_t first = 0, end; first < length; first = end) {
       int64_t low = sources[first], high = low;
-      for (end = first + 1; end < std::min(length, first + kMoved); ++end) {
-        if (std::max(high, sources[end]) - std::min(low, sources[end]) >= kMoved) break;
+      for (end = first + 1; end < std::min(length, first + kLanes<T>); ++end) {
+        if (std::max(high, sources[end]) - std::min(low, sources[end]) >= kLoaded) break;
         low = std::min(low, sources[end]), high = std::max(high, sources[end]);
       }
       Move& move = moves_.emplace_back();
       move.from = low, move.to = first;
       for (int64_t i = 0; i < (end - first) * kUnits; ++i)
         move.order[i] = (sources[first + i / kUnits] - low) * kUnits + i % kUnits;
-      reach_ = std::max(reach_, low + kMoved);
+      furthest_ = std::max(furthest_, low);
     }
+    moves_.insert(moves_.end(), kStep, {.to = length});
+    std::copy_backward(data_ + std::max<int64_t>(extent_ - kLoaded, 0), data_ + extent_,
+                       end_ + kLoaded);
   }
 
+  const T* data() const { return data_; }
   bool contiguous() const { return contiguous_; }
   bool constant() const { return constant_; }
   bool large() const { return extent_ * sizeof(T) >= kLeastPrefetchedBytes; }
 
   // Writes the run that starts at `item`, and may overwrite the rest of a whole run and a vector.
-  void Expand(const T* data, int64_t item, T* to) const {
-    const auto apply = [=](const Move& move, const T* from) NUMR_INLINE_LAMBDA {
-      Store(reinterpret_cast<Unit*>(to + move.to),
-            Permute(Load<Unit, kCount>(reinterpret_cast<const Unit*>(from)),
-                    Load<Unit, kCount>(move.order)));
-    };
-    const bool inside = item + reach_ <= extent_;
-    for (const Move& move : moves_) {
-      const int64_t first = item + move.from;
-      if (inside || first + kMoved <= extent_) [[likely]] {
-        apply(move, data + first);
-      } else if (first < extent_) {
-        T padded[kMoved] = {};
-        std::copy(data + first, data + extent_, padded);
-        apply(move, padded);
+  void Expand(int64_t item, int64_t length, T* to) const {
+    const auto apply = [&](auto address) NUMR_INLINE_LAMBDA {
+      for (const Move* move = moves_.data(); move->to < length; move += kStep) {
+        // Loads come first, as one that follows a store may wait for that store's address.
+        Vec<Unit> moved[kStep];
+        int64_t places[kStep];
+        Unroll<kStep>([&](auto i) NUMR_INLINE_LAMBDA {
+          const auto* const from = reinterpret_cast<const Unit*>(address(item + move[i].from));
+          moved[i] =
+              Permute(sizeof(Unit) == 1 ? SplatPiece(from) : Load(from), Load(move[i].order));
+          places[i] = move[i].to;
+        });
+        Unroll<kStep>([&](auto i) { Store(reinterpret_cast<Unit*>(to + places[i]), moved[i]); });
       }
-    }
+    };
+    const T* const data = data_;
+    const int64_t last = extent_ - kLoaded;  // from which a whole load stays inside
+    if (item + furthest_ <= last) return apply([=](int64_t first) { return data + first; });
+    apply([&](int64_t first) {
+      return first <= last ? data + first : end_ + std::min(first - last, kLoaded);
+    });
   }
 
  private:
-  // Whole vectors can be permuted only in 32-bit units.
+  // Smaller units than 32 bits can be permuted only within a piece.
   using Unit = std::conditional_t<sizeof(T) < 4, uint8_t, uint32_t>;
-  static constexpr int kCount = sizeof(T) < 4 ? kPieceBytes : kLanes<Unit>;
-  static constexpr int64_t kUnits = sizeof(T) / sizeof(Unit), kMoved = kCount / kUnits;
+  static constexpr int64_t kUnits = sizeof(T) / sizeof(Unit);
+  static constexpr int64_t kLoaded = sizeof(Unit) == 1 ? kPieceLanes<T> : kLanes<T>;
 
   struct Move {
-    Unit order[kCount];
-    int64_t from, to;
+    Unit order[kLanes<Unit>] = {};
+    int64_t from = 0, to = 0;
   };
 
+  const T* const data_;
   const int64_t extent_;
-  int64_t reach_ = 0;  // of the loads, from the run's first item
+  T end_[2 * kLoaded] = {};  // stands in for the operand's end, so that loads can pass it
+  int64_t furthest_ = 0;     // of the loads, from the run's first item
   bool contiguous_ = true, constant_ = true;
-  std::vector<Move> moves_;
+  std::vector<Move> moves_;  // the last kStep write past the run
 };
 
 // A step of a run, from its element i on, is at data[i & mask].
@@ -161,22 +175,23 @@ struct Stream {
 template <typename T>
 class Reader {
  public:
-  Reader(Input data, const Pattern<T>& pattern, T* buffer)
-      : data_(data.as<T>()),
+  Reader(const Pattern<T>& pattern, T* buffer)
+      : data_(pattern.data()),
         pattern_(pattern),
         buffer_(buffer),
         contiguous_(pattern.contiguous()),
         constant_(pattern.constant()),
         large_(pattern.large()) {}
 
-  NUMR_INLINE Stream<T> Read(int64_t item) {
+  NUMR_INLINE Stream<T> Read(int64_t item, int64_t length) {
     if (contiguous_) return {data_ + item, -1, large_};
     if (constant_) {
       const Vec<T> copies = Splat(data_[item]);
       Unroll<kStep>([&](auto i) { Store(buffer_ + i * kLanes<T>, copies); });
       return {buffer_, 0};
     }
-    if (item != expanded_) pattern_.Expand(data_, expanded_ = item, buffer_);
+    if (item != expanded_ || length > length_)
+      pattern_.Expand(expanded_ = item, length_ = length, buffer_);
     return {buffer_, -1};
   }
 
@@ -185,7 +200,7 @@ class Reader {
   const Pattern<T>& pattern_;
   T* const buffer_;
   const bool contiguous_, constant_, large_;
-  int64_t expanded_ = -1;
+  int64_t expanded_ = -1, length_ = 0;  // of the run in the buffer
 };
 
 template <typename Condition, typename T>
@@ -197,10 +212,6 @@ NUMR_INLINE void Select(Stream<Condition> condition, Condition nonzero_bits, Str
   using Wider = std::conditional_t<(sizeof(Condition) > sizeof(T)), Condition, T>;
   constexpr int kCount = kLanes<Wider>;
   const auto select = [&](int64_t at, int i) NUMR_INLINE_LAMBDA {
-    if (i * sizeof(T) % kCacheLineBytes == 0) {
-      if (x.prefetched) PrefetchAhead<kCount>(x.At(at) + i);
-      if (y.prefetched) PrefetchAhead<kCount>(y.At(at) + i);
-    }
     const auto is_false =
         (Widen<Wider>(Load<Condition, kCount>(condition.At(at) + i)) & nonzero_bits) == 0;
     Store(out + at + i, __builtin_convertvector(is_false, Vec<Signed<T>, kCount>) < 0
@@ -211,9 +222,16 @@ NUMR_INLINE void Select(Stream<Condition> condition, Condition nonzero_bits, Str
     for (int64_t i = 0; i < count; ++i) out[i] = *(*condition.At(i) & nonzero_bits ? x : y).At(i);
     return;
   }
-  int64_t at = 0;
-  for (; at + kStep * kCount < count; at += kStep * kCount)
-    Unroll<kStep>([&](auto i) NUMR_INLINE_LAMBDA { select(at, i * kCount); });
+  // The first vector overlaps the next, so that the others are stored aligned.
+  int64_t at = -reinterpret_cast<uintptr_t>(out) / sizeof(T) % kCount;
+  if (at > 0) select(0, 0);
+  const auto steps = [&](auto... prefetched) NUMR_INLINE_LAMBDA {
+    for (; at + kStep * kCount < count; at += kStep * kCount) {
+      (PrefetchAhead<kStep * kCount>(prefetched.At(at)), ...);
+      Unroll<kStep>([&](auto i) NUMR_INLINE_LAMBDA { select(at, i * kCount); });
+    }
+  };
+  x.prefetched || y.prefetched ? steps(x, y) : steps();
   for (; at + kCount < count; at += kCount) select(at, 0);
   select(count - kCount, 0);  // the last goes back to fit
 }
@@ -222,17 +240,17 @@ template <typename Condition, typename T>
 void WhereAs(Condition nonzero_bits, Input condition, Input x, Input y, T* out,
              const Broadcast& batch, Workers workers) {
   const Runs runs(batch, std::max<int64_t>(kShortestRun, kLanes<T>));
-  const Pattern<Condition> condition_pattern(runs, 0);
-  const Pattern<T> x_pattern(runs, 1), y_pattern(runs, 2);
+  const Pattern<Condition> condition_pattern(condition, runs, 0);
+  const Pattern<T> x_pattern(x, runs, 1), y_pattern(y, runs, 2);
   ParallelRanges(workers, runs.count(), 1, [&](int64_t begin, int64_t end) {
     alignas(kCacheLineBytes) Condition condition_buffer[kExpandedRun + kLanes<Condition>];
     alignas(kCacheLineBytes) T buffers[2][kExpandedRun + kLanes<T>];
-    Reader conditions(condition, condition_pattern, condition_buffer);
-    Reader xs(x, x_pattern, buffers[0]), ys(y, y_pattern, buffers[1]);
+    Reader conditions(condition_pattern, condition_buffer);
+    Reader xs(x_pattern, buffers[0]), ys(y_pattern, buffers[1]);
     runs.ForEach(begin, end,
                  [&, out, nonzero_bits](int64_t at, int64_t length, auto items) NUMR_INLINE_LAMBDA {
-                   Select(conditions.Read(items[0]), nonzero_bits, xs.Read(items[1]),
-                          ys.Read(items[2]), length, out + at);
+                   Select(conditions.Read(items[0], length), nonzero_bits,
+                          xs.Read(items[1], length), ys.Read(items[2], length), length, out + at);
                  });
   });
 }
