@@ -11,12 +11,15 @@ int64_t Products(const ConvGeometry& g) { return g.in_channels * g.out_channels;
 
 // Tensor cores take over soonest where channels are adjacent, which is their own layout.
 bool SuitsStrips(const ConvProblem& p) {
-  return Products(p.geometry) <= (ChannelsAreAdjacent(p) ? 15 : 64);
+  const bool adjacent = ChannelsAreAdjacent(p) || ChannelsAreAdjacent(p.Transposed());
+  return Products(p.geometry) <= (adjacent ? 15 : 64);
 }
 
 // Whether cuDNN's tensor cores take the channels without padding.
 bool FillsTiles(const ConvProblem& p) {
-  return p.geometry.in_channels % 8 == 0 && p.geometry.out_channels % 8 == 0 && p.x.dtype.bytes < 8;
+  const ConvGeometry& g = p.geometry;
+  return g.in_channels % 8 == 0 && g.out_channels % 8 == 0 &&
+         (p.x.dtype.bytes < 8 || g.taps() == 1);
 }
 
 bool BankBeatsCudnn(const ConvProblem& p, int64_t images) {
@@ -43,7 +46,7 @@ double CudnnTime(const ConvProblem& p, int64_t images) {
 
 // Patches are bound by the L1 cache, which serves one line a cycle, or else by one warp's steps.
 double PatchesTime(const ConvProblem& p, int64_t images, bool gives_weights) {
-  constexpr double kCyclesPerMicrosecond = kMultiprocessors * 1755, kStepLatency = 0.32;
+  constexpr double kCyclesPerMicrosecond = kMultiprocessors * 1755, kStepLatency = 0.45;
   const ConvGeometry& g = p.geometry;
   const FilterTiling tiling(p);
   const int64_t pixels = images * g.rows.output * g.columns.output,
@@ -68,6 +71,8 @@ bool SuitsPatches(const ConvProblem& p, int64_t images, bool gives_weights) {
   }
   // Among such layers, XLA changes the layout once for all.
   if (FillsTiles(p) && (g.groups == 1 || ChannelsAreAdjacent(p))) return false;
+  // XLA makes a plain matrix product of this, which needs no padding.
+  if (g.taps() == 1 && g.groups == 1 && ChannelsAreAdjacent(p) && bytes < 8) return false;
   const FilterTiling tiling(p);
   const int64_t packed_bytes = g.groups * tiling.tiles * tiling.pairs * 16 *
                                RoundUp(g.in_channels * g.taps(), 8) * std::max(bytes, 4);

@@ -93,13 +93,14 @@ void MarchAs(const ConvProblem& p, typename T::Format format, const Workers& wor
   const Sweep s(p, T::kShape, Sweep::kConsecutive);
   // The tile depends on addresses, so it has no say in the number of shares.
   const int team = ShareTeam(p);
+  const int64_t tiles = CeilDiv(g.groups, kTaps == 3 && ChannelsAreAdjacent(p) ? 2 : 1);
   const int64_t bands = CeilDiv(g.columns.output, kBand);
   const int64_t leg = std::min(Legs(g.rows.output, kTaps, g.images * g.groups * bands).size,
                                kMostRows),
                 legs = CeilDiv(g.rows.output, leg), walks = g.images * legs * bands;
   const int64_t resident = kMultiprocessors * kMarchThreads * LeastMarching(kTaps * kTaps);
   const int64_t wanted =
-      std::max(resident / (g.groups * team), CeilDiv(walks * leg, kMostRows * team));
+      std::max(resident / (tiles * team), CeilDiv(walks * leg, kMostRows * team));
   const Spans shares(1, walks, std::min(wanted, AffordableShares(p)), team);
   auto* const sums = workers.Take<typename T::Real>(shares.count * Volume(g.weights()));
   const int teams = CheckedThreads(shares.count * s.slices.value() * s.slice.value());
