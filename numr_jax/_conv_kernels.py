@@ -74,6 +74,8 @@ def convolve(
     levels = precision if isinstance(precision, tuple) else (precision,)
     highest = any(getattr(level, "name", str(level)).lower() in _HIGHEST for level in levels)
     biases = [] if bias is None else [bias.astype(_arithmetic_dtype(dtype))]
+    precision = lax.Precision.HIGHEST if highest else precision  # lax ignores the other names
+    # "winograd" allows TensorFloat-32 too. Exported programs hold that name.
     params = {"geometry": geometry, "dtype": dtype, "precision": precision, "winograd": not highest}
     return passes["y"](x, w, *biases, **params)[0]
 

@@ -12,6 +12,7 @@ import numr_jax as nx
 from numr_jax import _cuda, _ffi_call
 from numr_jax._library import CUDA_MODULE
 from tests.ops import ON_GPU, native_ops
+from tests.test_sharding import make_mesh
 
 pytestmark = pytest.mark.skipif(not CUDA_MODULE, reason="needs a build with NUMR_JAX_CUDA=ON")
 
@@ -83,6 +84,22 @@ def test_the_highest_precision_rules_out_tensorfloat(dtype, native, as_if_on_a_g
     inputs = floats(14, 21, 107, 107, dtype=dtype), floats(39, 21, 3, 3, dtype=dtype)
     with jax.default_matmul_precision("highest"):
         assert ("@numr_conv(" in lowered(nx.conv2d, *inputs)) == native
+
+
+@pytest.mark.parametrize("images", [4, 64])
+def test_a_sharded_batch_stays_on_the_tensor_cores(images, as_if_on_a_gpu):
+    mesh = make_mesh(jax.sharding.AxisType.Auto)
+    x = jax.ShapeDtypeStruct(
+        (images, 21, 256, 256), "f4", sharding=jax.NamedSharding(mesh, jax.P("x"))
+    )
+    passes = jax.value_and_grad(lambda x, w: nx.conv2d(x, w).sum(), (0, 1))
+    with jax.default_matmul_precision("default"):
+        assert lowered(passes, x, floats(27, 21, 3, 3)).count("@numr_conv") == 3
+
+
+def test_each_name_for_full_precision_reaches_cudnn(as_if_on_a_gpu):
+    with jax.default_matmul_precision("F32_F32_F32"):
+        assert "HIGHEST" in lowered(nx.conv2d, floats(2, 64, 9, 9), floats(64, 64, 3, 3))
 
 
 def test_a_dense_1d_layer_is_the_operation_that_lax_emits(as_if_on_a_gpu):

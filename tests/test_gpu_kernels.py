@@ -223,8 +223,8 @@ def test_convolution(x_shape, w_shape, options, dtype, channels_last):
 # All three passes of these are products of patches. Their tiles have each width.
 PATCHES = [
     ((3, 9, 19, 21), (27, 9, 3, 3), convolving.SAME),
-    ((2, 23, 24, 23), (45, 23, 2, 3), {"stride": (2, 1), "dilation": (1, 2), **convolving.SAME}),
-    ((2, 38, 1, 901), (122, 19, 1, 5), {"padding": ((0, 0), (7, -2))}),
+    ((2, 23, 24, 23), (43, 23, 2, 2), {"stride": (2, 1), "dilation": (1, 2), **convolving.SAME}),
+    ((2, 38, 1, 901), (122, 19, 1, 3), {"padding": ((0, 0), (7, -2))}),
     ((5, 35, 20, 17), (130, 35, 2, 1), {"stride": (1, 3)}),
     ((2, 10, 15, 16), (11, 10, 4, 3), {"spread": (2, 3), "dilation": (3, 1), **convolving.SAME}),
 ]
@@ -245,6 +245,24 @@ def test_convolution_by_patches(x_shape, w_shape, options, dtype, channels_last,
     options = options | {"whole_numbers": dtype == "float32", "precision": "default"}
     convolving.check(x_shape, w_shape, jnp.dtype(dtype), channels_last, **options)
     assert len(native) == 3
+
+
+def test_patches_with_several_sets_of_weights():
+    rng = np.random.default_rng(0)
+    shapes = [(3, 8, 9, 99, 99), (3, 27, 9, 3, 3), (3, 27)]
+    x, w, bias = (rng.integers(-1, 2, shape).astype("f4") for shape in shapes)
+
+    def passes(*arrays):
+        y, pull_back = jax.vjp(nx.conv2d, *arrays)
+        return y, *pull_back(jnp.sign(y))
+
+    with jax.default_matmul_precision("default"):
+        together = jax.jit(jax.vmap(passes))
+        assert together.lower(x, w, bias).as_text().count("@numr_conv") == 3
+        results = together(x, w, bias)
+    for i, arrays in enumerate(zip(x, w, bias, strict=True)):
+        for result, expected in zip(results, passes(*arrays), strict=True):
+            np.testing.assert_allclose(result[i], expected, atol=0.1)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -286,6 +304,14 @@ def test_solvers_in_teams_of_each_size(batch, n, sides, dtype):
     solving.test_triangular(batch, n, sides, dtype)
     solving.test_cholesky(batch, n, sides, dtype)
     solving.test_determinants(batch, n, sides, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("n", "sides"), [(9, 1), (90, 5), (150, 1)])
+def test_substitution_divides_by_subnormals(n, sides, dtype):
+    tiny = np.finfo(dtype).tiny / 16
+    x = nx.forward_sub(np.diag(np.full(n, tiny)), np.full((n, sides), 3 * tiny))
+    assert_identical(x, np.full((n, sides), 3, dtype))
 
 
 @pytest.mark.parametrize("n", [7, 22, 47, 94])

@@ -1,6 +1,8 @@
 // The convolution family's entry points.
 #pragma once
 
+#include <algorithm>
+
 #include "common/broadcast.h"
 #include "common/conv_geometry.h"
 #include "common/dtype.h"
@@ -61,6 +63,27 @@ struct ConvProblem {
             x,
             nullptr,
             may_round_more};
+  }
+
+  // The forward pass of one run of the batch: consecutive images that share their weights.
+  ConvProblem OfRun(const Broadcast& batch, int64_t run) const {
+    ConvProblem part = *this;
+    const ConvGeometry& g = geometry;
+    const int64_t first = run * (part.geometry.images = batch.Run(0));
+    const auto [image, weights, biases] = batch.Items(first);
+    part.x = x.At({image}), part.y = y.At({first});
+    part.w.data += weights * Volume(g.weights()) * w.dtype.bytes;
+    if (bias) part.bias += biases * g.groups * g.out_channels * std::max(y.dtype.bytes, 4);
+    return part;
+  }
+
+  // The weights' gradient for one item of the batch.
+  ConvProblem OfItem(const Broadcast& batch, int64_t item) const {
+    ConvProblem part = *this;
+    const auto items = batch.Items(item);
+    part.x = x.At({items[0] * geometry.images}), part.y = y.At({items[1] * geometry.images});
+    part.w.data += item * Volume(geometry.weights()) * w.dtype.bytes;
+    return part;
   }
 };
 

@@ -9,7 +9,8 @@ namespace numr {
 namespace {
 
 constexpr int64_t kAlignment = 256;  // of what is taken: a whole number of cache lines
-// A kernel with more than 48 KB in all must ask for it. None has over 16 KB of static memory too.
+// A kernel with more than 48 KB in all must ask for it. None has over 16 KB of static memory beside
+// dynamic memory.
 constexpr int64_t kUnaskedSharedBytes = 32 * 1024;
 
 __global__ void Probe() {}

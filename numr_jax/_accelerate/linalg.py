@@ -14,6 +14,7 @@ from numr_jax._solvers import apply_lu_permutation, cholesky, lu_factor, solve_t
 LEAST_FACTORED = 100  # elements
 _LEAST_SUBSTITUTED = 2048  # products
 _WIDE = 8  # right sides for each row
+_LEAST_WIDE = 1 << 17  # elements of those; on fewer, BLAS is level and spares XLA a new layout
 _LARGEST_MULTIPLIED = 12  # side
 _LEAST_MATRICES = 512  # in a batch of products
 _LEAST_TERMS = 4  # in each element of a product; XLA writes shorter sums out
@@ -97,7 +98,8 @@ def replace_triangular_solve(
     trans = int(transpose_a == left_side)  # x a = b is a' x' = b'
     # Many right sides mostly come from a vmap or a transpose, and so lie as BLAS takes them.
     is_wide = volume(b.shape[-1:]) > _WIDE * volume(a.shape[-1:])
-    by_columns = left_side and is_wide and default_platform() == "cpu"
+    on_cpu = default_platform() == "cpu"
+    by_columns = left_side and is_wide and on_cpu
 
     def native(a: jax.Array, b: jax.Array) -> list[jax.Array]:
         if b.ndim < a.ndim:
@@ -111,4 +113,7 @@ def replace_triangular_solve(
     # Stock JAX calls BLAS once for each matrix, which costs about as much as this many products.
     per_matrix = _LEAST_SUBSTITUTED / 16
     work = volume(b.shape) * volume(a.shape[-1:]) + volume(a.shape[:-2]) * per_matrix
-    return Replacement(native, work / _LEAST_SUBSTITUTED)
+    worth = work / _LEAST_SUBSTITUTED
+    if is_wide and on_cpu and volume(a.shape[:-2]) == 1:
+        worth = volume(b.shape) / _LEAST_WIDE
+    return Replacement(native, worth)

@@ -122,15 +122,7 @@ void Conv(const ConvProblem& problem, const Broadcast& batch, const Workers& wor
   ConvGeometry g = problem.geometry;
   g.images = batch.Run(0);  // those that share their weights
   const auto body = [&](std::monostate, int64_t run, Workers within) {
-    const auto [image, weights, bias] = batch.Items(run * g.images);
-    ConvProblem part{g,
-                     problem.x.At({image}),
-                     problem.w,
-                     problem.y.At({run * g.images}),
-                     problem.bias,
-                     problem.may_round_more};
-    part.w.data += weights * Volume(g.weights()) * part.w.dtype.bytes;
-    if (part.bias) part.bias += bias * g.groups * g.out_channels * std::max(part.y.dtype.bytes, 4);
+    const ConvProblem part = problem.OfRun(batch, run);
     (part.y.dtype.bytes == 8 ? Forward<double> : Forward<float>)(part, within);
   };
   ParallelRows<std::monostate>(workers, batch.size() / g.images, ConvCycles(g), body);
@@ -138,16 +130,11 @@ void Conv(const ConvProblem& problem, const Broadcast& batch, const Workers& wor
 
 void ConvWeightGradient(const ConvProblem& problem, const Broadcast& batch,
                         const Workers& workers) {
-  const ConvGeometry& g = problem.geometry;
-  const auto body = [&](std::monostate, int64_t i, Workers within) {
-    const auto items = batch.Items(i);
-    ConvProblem part = problem;
-    part.x = problem.x.At({items[0] * g.images});
-    part.y = problem.y.At({items[1] * g.images});
-    part.w.data += i * Volume(g.weights()) * part.w.dtype.bytes;
+  const auto body = [&](std::monostate, int64_t item, Workers within) {
+    const ConvProblem part = problem.OfItem(batch, item);
     (part.y.dtype.bytes == 8 ? WeightGradient<double> : WeightGradient<float>)(part, within);
   };
-  ParallelRows<std::monostate>(workers, batch.size(), ConvCycles(g), body);
+  ParallelRows<std::monostate>(workers, batch.size(), ConvCycles(problem.geometry), body);
 }
 
 }  // namespace numr

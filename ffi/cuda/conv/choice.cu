@@ -9,10 +9,13 @@ constexpr int64_t kLeastTiledFilters = 8;  // fewer leave most of the tensor cor
 
 int64_t Products(const ConvGeometry& g) { return g.in_channels * g.out_channels; }
 
+bool HasChannelsLast(const ConvProblem& p) {
+  return ChannelsAreAdjacent(p) || ChannelsAreAdjacent(p.Transposed());
+}
+
 // Tensor cores take over soonest where channels are adjacent, which is their own layout.
 bool SuitsStrips(const ConvProblem& p) {
-  const bool adjacent = ChannelsAreAdjacent(p) || ChannelsAreAdjacent(p.Transposed());
-  return Products(p.geometry) <= (adjacent ? 15 : 64);
+  return Products(p.geometry) <= (HasChannelsLast(p) ? 15 : 64);
 }
 
 // Whether cuDNN's tensor cores take the channels without padding.
@@ -32,8 +35,10 @@ bool BankBeatsCudnn(const ConvProblem& p, int64_t images) {
 }
 
 // The estimates below are in microseconds.
+constexpr double kLaunches = 15;  // of either, which has two or three
+
 double CudnnTime(const ConvProblem& p, int64_t images) {
-  constexpr double kLaunches = 15, kPassesThroughMemory = 4, kBytesPerMicrosecond = 2.8e6;
+  constexpr double kPassesThroughMemory = 4, kBytesPerMicrosecond = 2.8e6;
   const ConvGeometry& g = p.geometry;
   const int bytes = p.x.dtype.bytes;
   const double products_per_microsecond = bytes == 8 ? 8e6 : 400e6 / bytes;
@@ -61,7 +66,8 @@ double PatchesTime(const ConvProblem& p, int64_t images, bool gives_weights) {
   return std::max(busy / kCyclesPerMicrosecond, gives_weights ? 0 : steps * kStepLatency);
 }
 
-bool SuitsPatches(const ConvProblem& p, int64_t images, bool gives_weights) {
+// Each of `sets` sets of weights has that many images, and launches of its own.
+bool SuitsPatches(const ConvProblem& p, int64_t sets, int64_t images, bool gives_weights) {
   const ConvGeometry& g = p.geometry;
   const int bytes = p.x.dtype.bytes;
   if (bytes == 1 || (bytes == 4 && !p.may_round_more) || p.y.dtype != p.x.dtype ||
@@ -70,14 +76,16 @@ bool SuitsPatches(const ConvProblem& p, int64_t images, bool gives_weights) {
     return false;
   }
   // Among such layers, XLA changes the layout once for all.
-  if (FillsTiles(p) && (g.groups == 1 || ChannelsAreAdjacent(p))) return false;
+  if (FillsTiles(p) && (g.groups == 1 || HasChannelsLast(p))) return false;
   // XLA makes a plain matrix product of this, which needs no padding.
-  if (g.taps() == 1 && g.groups == 1 && ChannelsAreAdjacent(p) && bytes < 8) return false;
+  if (g.taps() == 1 && g.groups == 1 && HasChannelsLast(p) && bytes < 8) return false;
+  // The workspace holds the weights in whole tiles, or at least one share of their gradient.
   const FilterTiling tiling(p);
   const int64_t packed_bytes = g.groups * tiling.tiles * tiling.pairs * 16 *
                                RoundUp(g.in_channels * g.taps(), 8) * std::max(bytes, 4);
   return packed_bytes <= ImageBytes(p, images) &&
-         PatchesTime(p, images, gives_weights) < CudnnTime(p, images);
+         sets * std::max(PatchesTime(p, images, gives_weights), kLaunches) <
+             CudnnTime(p, sets * images);
 }
 
 }  // namespace
@@ -86,7 +94,7 @@ ConvAlgorithm ChooseForward(const ConvProblem& p, const Broadcast& batch) {
   const bool banked = SuitsFilterBank(p, batch);
   if (SuitsStrips(p)) return banked ? ConvAlgorithm::kFilterBank : ConvAlgorithm::kStrips;
   const bool by_bank = banked && BankBeatsCudnn(p, batch.size());
-  const bool by_patches = batch.Run(0) == batch.size() && SuitsPatches(p, batch.size(), false);
+  const bool by_patches = SuitsPatches(p, batch.size() / batch.Run(0), batch.Run(0), false);
   if (by_patches && (!by_bank || p.geometry.out_channels >= kLeastTiledFilters))
     return ConvAlgorithm::kPatches;
   if (!by_bank) throw Declined{kReason};
@@ -95,7 +103,7 @@ ConvAlgorithm ChooseForward(const ConvProblem& p, const Broadcast& batch) {
 
 ConvAlgorithm ChooseWeightGradient(const ConvProblem& p, const Broadcast& batch) {
   if (SuitsStrips(p)) return ConvAlgorithm::kStrips;
-  if (batch.size() > 1 || !SuitsPatches(p, p.geometry.images, true)) throw Declined{kReason};
+  if (!SuitsPatches(p, batch.size(), p.geometry.images, true)) throw Declined{kReason};
   return ConvAlgorithm::kPatches;
 }
 

@@ -79,7 +79,11 @@ void Conv(const ConvProblem& p, const Broadcast& batch, const Workers& workers) 
   const ConvAlgorithm algorithm = ChooseForward(p, batch);
   if (p.w.dtype != p.x.dtype || (p.y.dtype != p.x.dtype && p.y.dtype.bytes != 4))
     throw Declined{"its dtypes are mixed"};
-  if (algorithm == ConvAlgorithm::kPatches) return ForwardByPatches(p, batch, workers);
+  if (algorithm == ConvAlgorithm::kPatches) {
+    for (int64_t run = 0; run < batch.size() / batch.Run(0); ++run)
+      ForwardByPatches(p.OfRun(batch, run), workers);
+    return;
+  }
   if (algorithm == ConvAlgorithm::kFilterBank) return ForwardByFilterBank(p, batch, workers);
   if (ForwardByMarching(p, batch, workers)) return;
   VisitTile(p, [&]<typename T>(auto format, T) {

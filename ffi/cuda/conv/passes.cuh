@@ -100,7 +100,8 @@ bool SuitsFilterBank(const ConvProblem& problem, const Broadcast& batch);
 void ForwardByFilterBank(const ConvProblem& problem, const Broadcast& batch,
                          const Workers& workers);
 
-void ForwardByPatches(const ConvProblem& problem, const Broadcast& batch, const Workers& workers);
+// These take one set of weights.
+void ForwardByPatches(const ConvProblem& problem, const Workers& workers);
 void WeightGradientByPatches(const ConvProblem& problem, const Workers& workers);
 
 }  // namespace numr

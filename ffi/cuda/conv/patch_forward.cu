@@ -122,8 +122,9 @@ __global__ void __launch_bounds__(kPatchThreads, T::kLeastResident)
 
 }  // namespace
 
-void ForwardByPatches(const ConvProblem& p, const Broadcast& batch, const Workers& workers) {
-  const Patches patches(p, batch.size());
+void ForwardByPatches(const ConvProblem& p, const Workers& workers) {
+  const Workers::Scope scope(workers);
+  const Patches patches(p);
   VisitFilterTile(p, [&]<typename T>(Operands<T> arrays) {
     const int64_t steps = CeilDiv(patches.terms, T::Product::kDepth),
                   tiles = p.geometry.groups * arrays.tiles.value(),

@@ -71,7 +71,8 @@ __global__ void __launch_bounds__(kPatchThreads, T::kLeastResident)
 
 void WeightGradientByPatches(const ConvProblem& p, const Workers& workers) {
   const ConvGeometry& g = p.geometry;
-  const Patches patches(p, g.images);
+  const Workers::Scope scope(workers);
+  const Patches patches(p);
   VisitFilterTile(p, [&]<typename T>(Operands<T> arrays) {
     const int64_t weights = Volume(g.weights()), term_blocks = CeilDiv(patches.terms, kWarp),
                   tasks = g.groups * arrays.tiles.value() * term_blocks;

@@ -32,7 +32,7 @@ struct Patches {
     uint32_t image, group, channel, row, column;
   };
 
-  Patches(const ConvProblem& p, int64_t images)
+  explicit Patches(const ConvProblem& p)
       : rows(Swept(p.geometry.rows)),
         columns(Swept(p.geometry.columns)),
         height(rows.output),
@@ -40,7 +40,7 @@ struct Patches {
         window_height(rows.taps),
         window_width(columns.taps),
         channels(p.geometry.in_channels),
-        pixels(images * rows.output * columns.output),
+        pixels(p.geometry.images * rows.output * columns.output),
         terms(p.geometry.in_channels * p.geometry.taps()),
         filters(p.geometry.out_channels),
         reversed(p.geometry.rows.reversed),

@@ -140,8 +140,11 @@ void ConvWeightGradient(const ConvProblem& p, const Broadcast& batch, const Work
   if (Volume(g.output()) == 0)
     return workers.Fill(p.w.data, 0, batch.size() * Volume(g.weights()) * p.w.dtype.bytes);
   CheckLimits(p);
-  if (ChooseWeightGradient(p, batch) == ConvAlgorithm::kPatches)
-    return WeightGradientByPatches(p, workers);
+  if (ChooseWeightGradient(p, batch) == ConvAlgorithm::kPatches) {
+    for (int64_t item = 0; item < batch.size(); ++item)
+      WeightGradientByPatches(p.OfItem(batch, item), workers);
+    return;
+  }
   if (p.y.dtype != p.x.dtype || (p.w.dtype != p.x.dtype && p.w.dtype.bytes != 4))
     throw Declined{"its dtypes are mixed"};
   if (batch.size() == 1 && WeightGradientByMarching(p, workers)) return;

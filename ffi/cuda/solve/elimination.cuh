@@ -149,17 +149,15 @@ NUMR_DEVICE void FactorCholesky(Team<T, kSize>& team, int n, bool symmetrize, T*
     }
   }
   const T square = own < n ? team.at[own][own] : 1;
-  const T root = team.Any(!(square > 0)) ? NAN : sqrt(square), reciprocal = 1 / root;
+  const T root = team.Any(!(square > 0)) ? NAN : sqrt(square);
+  const auto divide = Divider<T>::By(root);
   if (!factor || own >= n) return;
   for (int first = 0; first < n; first += kQuad) {
     const auto quad = team.QuadAt(own, first);
 #pragma unroll
     for (int step = 0; step < kQuad; ++step) {
       const int i = first + step;
-      if (i < n)
-        factor[i * n + own] = i < own    ? 0
-                              : i == own ? root
-                                         : Divide(quad.at[step], root, reciprocal);
+      if (i < n) factor[i * n + own] = i < own ? 0 : i == own ? root : divide(quad.at[step]);
     }
   }
 }

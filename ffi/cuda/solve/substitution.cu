@@ -114,18 +114,29 @@ __global__ void __launch_bounds__(kBlock)
   for (int half = 0; half < 2; ++half) {
     for (const auto& part : partial) own[half] -= part[Lane() + half * kWarp];
   }
+  const auto solve = [&](auto finished) {
 #pragma unroll
-  for (int k = 0; k < kTile; ++k) {
-    const T x = FromLane(own[k / kWarp] * scales[k / kWarp], k % kWarp);
+    for (int k = 0; k < kTile; ++k) {
+      const T x = FromLane(finished(k / kWarp), k % kWarp);
 #pragma unroll
-    for (int half = k / kWarp; half < 2; ++half) {
-      if (Lane() + half * kWarp > k) own[half] -= diagonal[Lane() + half * kWarp][k] * x;
+      for (int half = k / kWarp; half < 2; ++half) {
+        if (Lane() + half * kWarp > k) own[half] -= diagonal[Lane() + half * kWarp][k] * x;
+      }
     }
+    for (int half = 0; half < 2; ++half) own[half] = finished(half);
+  };
+  // Dividing is slower, but the reciprocal of a subnormal may overflow.
+  if (Ballot(isinf(scales[0]) || isinf(scales[1]))) {
+    solve([&](int half) {
+      return own[half] / diagonal[Lane() + half * kWarp][Lane() + half * kWarp];
+    });
+  } else {
+    solve([&](int half) { return own[half] * scales[half]; });
   }
   for (int half = 0; half < 2; ++half) {
     const int64_t i = first + Lane() + half * kWarp;
     if (i >= n) return;
-    mail[i].Post(own[half] *= scales[half]);
+    mail[i].Post(own[half]);
     p.x.as<T>()[item * n * p.right_sides + side_offset(i)] = own[half];
   }
 }

@@ -13,12 +13,23 @@ namespace numr {
 
 inline constexpr int kQuad = 4;
 
-// One correction makes the quotient as good as a division's, so whole numbers stay whole.
+// Divides by multiplying. One correction makes the quotient as good as a division's, so whole
+// numbers stay whole.
 template <typename T>
-NUMR_DEVICE T Divide(T x, T divisor, T reciprocal) {
-  const T estimate = x * reciprocal, error = fma(-estimate, divisor, x);
-  return isfinite(error) ? fma(error, reciprocal, estimate) : estimate;
-}
+struct alignas(kPackBytes) Divider {
+  // Both sides are scaled up if the divisor is subnormal, or its reciprocal might overflow.
+  NUMR_DEVICE static Divider By(T divisor) {
+    const T scale = abs(divisor) < std::numeric_limits<T>::min() ? 0x1p64 : 1;
+    return {scale, divisor * scale, 1 / (divisor * scale)};
+  }
+
+  NUMR_DEVICE T operator()(T dividend) const {
+    const T x = dividend * scale, estimate = x * reciprocal, error = fma(-estimate, divisor, x);
+    return isfinite(error) ? fma(error, reciprocal, estimate) : estimate;
+  }
+
+  T scale, divisor, reciprocal;
+};
 
 // The shared memory of a team, whose matrix has at most kSize rows and columns. Several teams
 // share a warp, or else one has its block to itself.
@@ -93,7 +104,7 @@ struct alignas(kPackBytes) Team {
   static constexpr int kStride = ((kSize + (kChunk - 1) * kQuad) / kPack | 1) * kPack;
   T at[kSize][kStride];
   union {
-    T reciprocals[kSize];  // of the diagonal
+    Divider<T> diagonal[kSize];
     double scratch[kSize];
   };
   int order[kSize];    // a permutation of the rows

@@ -11,8 +11,8 @@ template <bool kLower, typename T, int kSize>
 NUMR_DEVICE T SubstituteTogether(Team<T, kSize>& team, int n, bool unit_diagonal, T b) {
   using Team = numr::Team<T, kSize>;
   const int own = team.Member(), row = min(own, n - 1);
-  const T diagonal = team.at[row][row], reciprocal = team.reciprocals[row];
-  const auto finished = [&] { return unit_diagonal ? b : Divide(b, diagonal, reciprocal); };
+  const Divider<T> divide = team.diagonal[row];
+  const auto finished = [&] { return unit_diagonal ? b : divide(b); };
   const int warps = Team::kWarps > 1 ? (n + kWarp - 1) / kWarp : 1;
 #pragma unroll 1
   for (int turn = 0; turn < warps; ++turn) {
@@ -71,7 +71,7 @@ NUMR_DEVICE void SubstituteAlone(Team<T, kSize>& team, int n, bool lower, bool u
       const int k = first + direction * i;
       T b = x[i];
       for (int j = 0; j < i; ++j) b -= team.at[k][first + direction * j] * solved[j];
-      solved[i] = k >= n ? 0 : unit_diagonal ? b : Divide(b, team.at[k][k], team.reciprocals[k]);
+      solved[i] = k >= n ? 0 : unit_diagonal ? b : team.diagonal[k](b);
     }
 #pragma unroll
     for (int j = 0; j < kSize; ++j) x[j] = j < kSize - kQuad ? x[j + kQuad] : solved[j % kQuad];

@@ -61,7 +61,7 @@ class Task {
         team_.order[own] = RowBeforeSwaps(p_.pivots.as<int32_t>() + items_.of[2] * n_,
                                           p_.method == p_.kFactored ? n_ : 0, n_, own, false);
       }
-      team_.reciprocals[own] = 1 / team_.at[own][own];
+      team_.diagonal[own] = Divider<T>::By(team_.at[own][own]);
     }
     Team::Sync();
     if (tasks_.sides > kMostSidesTogether || !p_.b) return SolveAlone();
