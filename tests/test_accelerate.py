@@ -100,7 +100,7 @@ PROGRAMS = {
         positive(10),
         normal(20, 10),
     ),
-    "many right sides": (partial(linalg.solve_triangular, trans=1), positive(5), normal(5, 99)),
+    "many right sides": (partial(linalg.solve_triangular, trans=1), positive(5), normal(5, 27_000)),
 }
 every_program = pytest.mark.parametrize("name", PROGRAMS)
 
@@ -374,6 +374,11 @@ def test_what_is_left_alone(function, shapes, dtype, reason):
     inputs = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     assert reason in str(nx.explain(function, *inputs))
     assert not targets(nx.accelerate(function), *inputs)
+
+
+def test_some_thousand_sides_of_a_small_triangle_are_left_to_blas(on_cpu):
+    inputs = np.eye(16, dtype="f4"), np.ones((16, 4096), "f4")
+    assert not targets(nx.accelerate(linalg.solve_triangular), *inputs)
 
 
 def test_the_report_is_a_table():
