@@ -381,6 +381,11 @@ def test_some_thousand_sides_of_a_small_triangle_are_left_to_blas(on_cpu):
     assert not targets(nx.accelerate(linalg.solve_triangular), *inputs)
 
 
+def test_few_wide_sides_are_left_alone_until_vmap_enlarges_them(on_cpu, monkeypatch):
+    monkeypatch.setitem(TINY, "wide", (PROGRAMS["many right sides"][0], positive(5), normal(5, 99)))
+    test_a_tiny_operation_is_left_alone_until_vmap_enlarges_it("wide")
+
+
 def test_the_report_is_a_table():
     def function(x):
         return jnp.sort(x[:2]), nx.top_k(x, 2), lax.sort(x)

@@ -66,6 +66,7 @@ def test_what_is_left_to_stock_jax(function, inputs, as_if_on_a_gpu):
     [
         ((64, 3, 224, 224), (64, 3, 7, 7), True),
         ((64, 16, 99, 99), (16, 16, 3, 3), False),  # whole tiles of the tensor cores
+        ((64, 512, 14, 14), (512, 16, 3, 3), True),  # which cuDNN would transpose
         ((64, 120, 99, 99), (3, 120, 3, 3), True),
         ((1, 120, 9, 9), (3, 120, 3, 3), False),  # too few threads for so many terms
         ((14, 71, 107, 107), (39, 71, 3, 3), True),  # cuDNN would pad the channels

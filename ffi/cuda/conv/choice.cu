@@ -1,4 +1,4 @@
-// The boundaries among our convolution kernels, and with cuDNN. All were measured on an H100.
+// The boundaries among our convolution kernels, and with cuDNN. They come from H100s and H200s.
 #include "cuda/conv/patches.cuh"
 
 namespace numr {

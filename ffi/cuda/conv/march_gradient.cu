@@ -91,8 +91,8 @@ template <typename T, int kTaps>
 void MarchAs(const ConvProblem& p, typename T::Format format, const Workers& workers) {
   const ConvGeometry& g = p.geometry;
   const Sweep s(p, T::kShape, Sweep::kConsecutive);
-  // The tile depends on addresses, so it has no say in the number of shares.
   const int team = ShareTeam(p);
+  // The tile depends on addresses and the workspace must not, so shares assume the likely one.
   const int64_t tiles = CeilDiv(g.groups, kTaps == 3 && ChannelsAreAdjacent(p) ? 2 : 1);
   const int64_t bands = CeilDiv(g.columns.output, kBand);
   const int64_t leg = std::min(Legs(g.rows.output, kTaps, g.images * g.groups * bands).size,
