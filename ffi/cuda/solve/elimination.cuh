@@ -27,7 +27,7 @@ class LuFactoring {
   using Team = numr::Team<T, kSize>;
 
   NUMR_DEVICE LuFactoring(Team& team, int rows, int columns)
-      : team_(team), rows_(rows), quads_((columns + kQuad - 1) / kQuad) {
+      : team_(team), rows_(rows), quads_(QuadsIn(columns)) {
     const int steps = min(rows, columns);
     T row[kSize] = {};
     if (Team::Member() < rows) team.Load(row, Team::Member(), quads_);
@@ -125,7 +125,7 @@ template <typename T, int kSize>
 NUMR_DEVICE void FactorCholesky(Team<T, kSize>& team, int n, bool symmetrize, T* factor) {
   const int own = team.Member();
   // No row of this warp reaches beyond these.
-  const int own_quads = (min(n, (own | (kWarp - 1)) + 1) + kQuad - 1) / kQuad;
+  const int own_quads = QuadsIn(min(n, (own | (kWarp - 1)) + 1));
   T row[kSize] = {};
   if (own < n) team.Load(row, own, own_quads);
   if (own < n && symmetrize) {

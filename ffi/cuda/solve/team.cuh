@@ -13,6 +13,9 @@ namespace numr {
 
 inline constexpr int kQuad = 4;
 
+// CeilDiv would take 64-bit registers.
+constexpr int QuadsIn(int elements) { return (elements + kQuad - 1) / kQuad; }
+
 // Divides by multiplying. One correction makes the quotient as good as a division's, so whole
 // numbers stay whole.
 template <typename T>

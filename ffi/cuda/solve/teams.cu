@@ -145,7 +145,7 @@ class Task {
     }
     bool overflowed = false;
     if (p_.cofactors) {
-      team_.template ForEachQuad<1>(0, (n_ + kQuad - 1) / kQuad, [&](int first) {
+      team_.template ForEachQuad<1>(0, QuadsIn(n_), [&](int first) {
         for (int j = first; j < first + kQuad; ++j) overflowed |= !isfinite(x[j]);
       });
       overflowed = Team::Any(overflowed && isfinite(determinant_.mantissa));
