@@ -19,7 +19,7 @@ constexpr int64_t kBlockRows = 96, kBlockDepth = 128, kBlockVectors = 1536 / kVe
 constexpr int64_t kLeastRowsToPack = 48;
 constexpr size_t kLeastStrideToPack = 2048;
 // Triangles up to this size are left to elimination.h.
-constexpr int64_t kLeafRows = 8, kCholeskyLeaf = 16;
+constexpr int64_t kLeafRows = 64, kCholeskyLeaf = 16;
 // In cache lines: a task's columns are a multiple of this, which suits the products' tiles.
 constexpr int64_t kTaskLines = 3;
 

@@ -73,9 +73,7 @@ class MatrixSolver {
       ApplyFactors(p, factors, pivots, n, block, stride,
                    [&](Matrix<const T> triangle, bool lower, bool unit) {
                      if (stride == 1) return SubstituteVector(triangle, n, lower, unit, block);
-                     if (regime == Size::kSmall)
-                       return Substitute(triangle, n, lower, unit, block, stride, width);
-                     if (regime == Size::kMedium)
+                     if (regime != Size::kLarge)
                        return BlockedSubstitute(triangle, n, lower, unit, block, stride, width);
                      lapack::SolveTriangular(triangle.data, triangle.column_stride != 1, lower,
                                              unit, n, block, width, stride);
@@ -83,7 +81,7 @@ class MatrixSolver {
     };
     const bool large = regime == Size::kLarge;
     const int64_t widest = large ? kLapackBlockColumns : kBlockBytes / sizeof(T);
-    if (total == 1 || (run == 1 && (large || (regime == Size::kSmall && total <= widest)))) {
+    if (total == 1 || (run == 1 && (large || (!p.a && total <= widest)))) {
       ReadColumns(b, one, n, sides, 0, total, x, total);
       solve(x, total, total);
     } else {

@@ -198,6 +198,43 @@ NUMR_INLINE void FactorCholesky(S* a, int64_t stride, int64_t n) {
   }
 }
 
+// Solves kRows x kColumns elements of b from row `first` on, in registers, given the rows above.
+template <int kRows, int kColumns, typename A, typename S>
+NUMR_INLINE void SubstituteTile(Matrix<const A> a, int64_t first, bool unit_diagonal, S* b,
+                                int64_t stride) {
+  S x[kRows][kColumns];
+  const auto for_each = [](auto body) NUMR_INLINE_LAMBDA {
+    Unroll<kRows * kColumns>([&](auto n) NUMR_INLINE_LAMBDA { body(n / kColumns, n % kColumns); });
+  };
+  for_each([&](int i, int j) NUMR_INLINE_LAMBDA { x[i][j] = b[(first + i) * stride + j]; });
+  for (int64_t k = 0; k < first; ++k) {
+    for_each([&](int i, int j)
+                 NUMR_INLINE_LAMBDA { x[i][j] -= a(first + i, k) * b[k * stride + j]; });
+  }
+  for_each([&](int i, int j) NUMR_INLINE_LAMBDA {
+    for (int k = 0; k < i; ++k) x[i][j] -= a(first + i, first + k) * x[k][j];
+    if (!unit_diagonal) x[i][j] /= a(first + i, first + i);
+  });
+  for_each([&](int i, int j) NUMR_INLINE_LAMBDA { b[(first + i) * stride + j] = x[i][j]; });
+}
+
+template <typename A, typename S>
+[[gnu::noinline]] void SubstituteInTiles(Matrix<const A> a, int64_t n, bool unit_diagonal, S* b,
+                                         int64_t stride, int64_t width) {
+  constexpr int kColumns = 3;  // with kPanel rows and their operands, sixteen registers
+  // Tiles side by side do not wait for each other's divisions.
+  const auto solve_rows = [&]<int kRows>(int64_t i) NUMR_INLINE_LAMBDA {
+    int64_t j = 0;
+    for (; j + kColumns <= width; j += kColumns)
+      SubstituteTile<kRows, kColumns>(a, i, unit_diagonal, b + j, stride);
+    if (width - j == 2) SubstituteTile<kRows, 2>(a, i, unit_diagonal, b + j, stride);
+    if (width - j == 1) SubstituteTile<kRows, 1>(a, i, unit_diagonal, b + j, stride);
+  };
+  int64_t i = 0;
+  for (; i < n % kPanel; ++i) solve_rows.template operator()<1>(i);
+  for (; i < n; i += kPanel) solve_rows.template operator()<kPanel>(i);
+}
+
 // Overwrites `width` columns of b with the solution for one triangle of a. If b is in lanes and a
 // is not, they share it.
 template <typename A, typename S>
@@ -207,32 +244,12 @@ NUMR_INLINE void Substitute(Matrix<const A> a, int64_t n, bool lower, bool unit_
     a = {&a(n - 1, n - 1), -a.row_stride, -a.column_stride};
     b += (n - 1) * stride, stride = -stride;
   }
-  if (width == 1) {
-    for (int64_t i = 0; i < n; ++i) {
-      S x = b[i * stride];
-      for (int64_t k = 0; k < i; ++k) x -= a(i, k) * b[k * stride];
-      b[i * stride] = unit_diagonal ? x : x / a(i, i);
-    }
-    return;
-  }
-  for (int64_t first = 0; first < n; first += kPanel) {
-    const int64_t end = std::min<int64_t>(first + kPanel, n);
-    for (int64_t i = first; i < end; ++i) {
-      S* const row = b + i * stride;
-      for (int64_t k = first; k < i; ++k) {
-        const A l = a(i, k);
-        const S* const solved = b + k * stride;
-        AlongRow<S>(0, width, [&](int64_t j) NUMR_INLINE_LAMBDA { row[j] -= l * solved[j]; });
-      }
-      const A diagonal = a(i, i);
-      if (!unit_diagonal)
-        AlongRow<S>(0, width, [&](int64_t j) NUMR_INLINE_LAMBDA { row[j] /= diagonal; });
-    }
-    if (end < n) {
-      SubtractPanel(
-          b + end * stride, b + first * stride, stride, n - end, width,
-          [&](int64_t i, int t) { return a(end + i, first + t); }, [](int64_t) { return 0; });
-    }
+  // One short column does not repay a call.
+  if (width > 1 || n > 2 * kPanel) return SubstituteInTiles(a, n, unit_diagonal, b, stride, width);
+  for (int64_t i = 0; i < n; ++i) {
+    S x = b[i * stride];
+    for (int64_t k = 0; k < i; ++k) x -= a(i, k) * b[k * stride];
+    b[i * stride] = unit_diagonal ? x : x / a(i, i);
   }
 }
 
