@@ -50,6 +50,19 @@ def call_target(
     on_cuda: bool,
 ) -> Sequence[jax.Array]:
     """Calls `target`. Of the batch axes, as many as the attribute `trailing` come last."""
+    if attributes.get("vector"):
+        # An axis of size 1 costs a copy of the result, and slows XLA's loops beside it threefold.
+        a, b, *rest = operands
+        (x,) = call_target(
+            target,
+            *(a, b.squeeze(-1), *rest),
+            results=[_permute(aval, range(aval.ndim - 1)) for aval in results],
+            batch_rank=batch_rank,
+            partitions=partitions,
+            attributes={**attributes, "vector": False},
+            on_cuda=on_cuda,
+        )
+        return [lax.expand_dims(x, [x.ndim])]
     emit = partial(_emit, target, partitions=partitions, on_cuda=on_cuda)
     if partitions == 1:
         return emit(*operands, results=results, batch_rank=0, attributes=attributes)

@@ -9,6 +9,9 @@ then come after the core axis. That is how a leading axis is reached without a t
 
 A kernel that sums over axes of its operands takes the parameter ``contracted``: that many axes lie
 between the batch and core axes of every operand. They may be sharded, like batch axes.
+
+A solver's parameter ``vector`` says that the last axis of its second operand and of its result was
+added for the call. The custom call leaves it out again.
 """
 
 from collections.abc import Callable, Sequence

@@ -72,8 +72,10 @@ triangular: Kernel = Kernel(
     "solve_triangular",
     ranks=(2, 2),
     results=_like_b,
-    reference=lambda a, b, *, transposed, wanted, **options: [
-        lax.linalg.triangular_solve(a, b, left_side=True, transpose_a=transposed, **options)
+    reference=lambda a, b, *, transposed, lower, unit_diagonal, **_: [
+        lax.linalg.triangular_solve(
+            a, b, left_side=True, lower=lower, transpose_a=transposed, unit_diagonal=unit_diagonal
+        )
     ],
     jvp=_differentiate_triangular,
     transpose=lambda *arrays, **params: _transpose_solver(triangular, 1, *arrays, **params),
@@ -101,6 +103,10 @@ permute_rows: Kernel = Kernel(
 )
 
 
+def _unit_lower(lu: jax.Array) -> jax.Array:
+    return jnp.tril(lu, -1) + constant_like(jnp.eye(lu.shape[-1]), lu)
+
+
 def _differentiate_lu(operands: Arrays, tangents: Arrays, **_: Any) -> tuple[Results, Results]:
     """From P a = L U follows inv(L) P da inv(U) = inv(L) dL + dU inv(U): two disjoint triangles.
 
@@ -118,8 +124,8 @@ def _differentiate_lu(operands: Arrays, tangents: Arrays, **_: Any) -> tuple[Res
         return triangular(square, x.mT, transposed=True, lower=False, unit_diagonal=False)[0].mT
 
     both = divide_by_u(divide_by_l(da[..., :n, :n]))
-    below = jnp.tril(both, -1)
-    dl, du = below + matmul(jnp.tril(square, -1), below), matmul(jnp.triu(both), jnp.triu(square))
+    dl = matmul(_unit_lower(square), jnp.tril(both, -1))
+    du = matmul(jnp.triu(both), jnp.triu(square))
     change = dl + du
     if lu.shape[-2] != n:
         rest = divide_by_u(da[..., n:, :n] - matmul(lu[..., n:, :n], du))
@@ -146,10 +152,7 @@ def _differentiate_lu_solve(
     (x,), (dlu, db, _, *given) = lu_solve(*operands, **params), tangents
     da = given[0] if a else None
     if dlu is not None and not a:
-        identity = constant_like(jnp.eye(lu.shape[-1]), lu)
-        change = matmul(jnp.tril(dlu, -1), jnp.triu(lu)) + matmul(
-            jnp.tril(lu, -1) + identity, jnp.triu(dlu)
-        )
+        change = matmul(jnp.tril(dlu, -1), jnp.triu(lu)) + matmul(_unit_lower(lu), jnp.triu(dlu))
         (da,) = permute_rows(change, pivots, transposed=True)
     return [x], lu_solve(lu, _residual(x, da, db, params["transposed"]), pivots, *a, **params)
 
@@ -171,15 +174,19 @@ lu_solve: Kernel = Kernel(
 )
 
 
-def _differentiate_solve(operands: Arrays, tangents: Results, **_: Any) -> tuple[Results, Results]:
+def _differentiate_solve(
+    operands: Arrays, tangents: Results, **params: Any
+) -> tuple[Results, Results]:
     a, b = operands
     lu, pivots = lu_factor(lax.stop_gradient(a), wanted=(True, True))
     da, db = tangents
-    return _differentiate_lu_solve((lu, b, pivots, a), (None, db, None, da), transposed=False)
+    return _differentiate_lu_solve(
+        (lu, b, pivots, a), (None, db, None, da), transposed=False, **params
+    )
 
 
-def _transpose_solve(cotangent: jax.Array, a: jax.Array, b: Any, **_: Any) -> Results:
-    return None, solve(a.mT, cotangent)[0]
+def _transpose_solve(cotangent: jax.Array, a: jax.Array, b: Any, **params: Any) -> Results:
+    return None, solve(a.mT, cotangent, **params)[0]
 
 
 solve: Kernel = Kernel(

@@ -124,9 +124,8 @@ def lu_solve(
     pivots = _as_pivots(pivots, "lu", _square("lu", lu))
     if not broadcasts(pivots.shape[:-1], b.shape[:-2]):
         raise ValueError(f"pivots of shape {pivots.shape} do not match b of shape {b.shape}")
-    return restore(
-        _solve_for(b, lu, lambda b: kernels.lu_solve(lu, b, pivots, transposed=transposed))
-    )
+    solver = partial(kernels.lu_solve, lu, transposed=transposed)
+    return restore(_solve_for(b, lu, lambda b, **params: solver(b, pivots, **params)))
 
 
 @jax.jit
@@ -179,7 +178,7 @@ def solve(a: ArrayLike, b: ArrayLike) -> jax.Array:
     """
     restore, a, b = _promote(as_array("a", a), as_array("b", b))
     if jnp.iscomplexobj(a):
-        return restore(_solve_for(b, a, lambda b: [jnp.linalg.solve(a, b)]))
+        return restore(_solve_for(b, a, lambda b, **_: [jnp.linalg.solve(a, b)]))
     return restore(_solve_for(b, a, partial(kernels.solve, a)))
 
 
@@ -285,7 +284,7 @@ def _square(name: str, a: jax.Array) -> tuple[int, ...]:
     return a.shape
 
 
-def _solve_for(b: jax.Array, a: jax.Array, solver: Callable[[jax.Array], Any]) -> jax.Array:
+def _solve_for(b: jax.Array, a: jax.Array, solver: Callable[..., Any]) -> jax.Array:
     """Checks the shapes of a system, and gives `solver` the right side as a matrix."""
     columns = b[:, None] if b.ndim == 1 else b
     fits = a.ndim >= 2 and b.ndim >= 1 and a.shape[-2] == a.shape[-1] == columns.shape[-2]
@@ -295,7 +294,7 @@ def _solve_for(b: jax.Array, a: jax.Array, solver: Callable[[jax.Array], Any]) -
             "the matrix must have shape (*batch, n, n) and b shape (n,) or (*batch, n, k), with"
             f" batch axes that broadcast; got {a.shape} and {b.shape}{hint}"
         )
-    (x,) = solver(columns)
+    (x,) = solver(columns, vector=b.ndim == 1)
     return x[..., 0] if b.ndim == 1 else x
 
 

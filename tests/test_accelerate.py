@@ -100,7 +100,7 @@ PROGRAMS = {
         positive(10),
         normal(20, 10),
     ),
-    "many right sides": (partial(linalg.solve_triangular, trans=1), positive(5), normal(5, 27_000)),
+    "many right sides": (partial(linalg.solve_triangular, trans=1), positive(5), normal(5, 53_000)),
 }
 every_program = pytest.mark.parametrize("name", PROGRAMS)
 
@@ -381,8 +381,20 @@ def test_some_thousand_sides_of_a_small_triangle_are_left_to_blas(on_cpu):
     assert not targets(nx.accelerate(linalg.solve_triangular), *inputs)
 
 
+@pytest.mark.parametrize("from_the_left", [True, False])
+def test_a_triangle_that_a_vmap_shares_is_left_to_blas_until_its_sides_are_many(
+    from_the_left, on_cpu
+):
+    solve = partial(lax.linalg.triangular_solve, np.eye(8, dtype="f4"), left_side=from_the_left)
+    for mapped in (jax.vmap(nx.accelerate(solve)), nx.accelerate(jax.vmap(solve))):
+        assert not targets(mapped, np.ones((64, 8, 8), "f4"))
+        check(mapped, jax.vmap(solve), *arrays(normal(4096, 8, 8))(0))
+
+
 def test_few_wide_sides_are_left_alone_until_vmap_enlarges_them(on_cpu, monkeypatch):
-    monkeypatch.setitem(TINY, "wide", (PROGRAMS["many right sides"][0], positive(5), normal(5, 99)))
+    monkeypatch.setitem(
+        TINY, "wide", (PROGRAMS["many right sides"][0], positive(5), normal(5, 199))
+    )
     test_a_tiny_operation_is_left_alone_until_vmap_enlarges_it("wide")
 
 

@@ -1,9 +1,11 @@
 """Other platforms, and export."""
 
 import jax
+import numpy as np
 import pytest
 from jax import export
 
+import numr_jax as nx
 import numr_jax._kernel
 from tests.ops import assert_same, compiled_text, kernel_calls, native_ops
 
@@ -25,6 +27,16 @@ def test_the_stock_lowering_gives_the_same_results(op, without_kernels):
     in_axes = [0] + [None] * (len(inputs) - 1)
     mapped = [batch[0], *inputs[1:]]
     assert_same(jax.vmap(op.ours, in_axes)(*mapped), jax.vmap(op.stock, in_axes)(*mapped))
+
+
+@pytest.mark.parametrize("solver", [nx.solve, nx.forward_sub])
+@pytest.mark.parametrize("items", [1, 9])
+def test_a_solver_takes_and_gives_vectors_as_they_are(solver, items, on_cpu):
+    a = np.tile(2 * np.eye(5, dtype="f4"), (items, 1, 1))
+    b = np.arange(5 * items, dtype="f4").reshape(items, 5)
+    for function, sides in ((jax.vmap(solver), b), (solver, b[..., None])):
+        assert "fusion" not in compiled_text(function, a, sides).split("ENTRY")[1]
+        assert_same(function(a, sides), sides / 2)
 
 
 @native_ops

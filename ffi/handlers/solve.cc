@@ -23,11 +23,14 @@ class Builder {
     return *this;
   }
 
+  // Beside a matrix, one right side may lack its last axis, and x then does too.
   Builder& B(int position) {
-    const Array& b = operands_[1].emplace(Floats(call_.Operand(position), 2));
-    if (!operands_[0]) problem_.rows = problem_.columns = b.Rows(1).length;
-    Require(b.Rows(1).length == problem_.rows, "the right sides do not match the matrix");
-    problem_.right_sides = b.Rows().length;
+    const Array& b = operands_[1].emplace(Floats(call_.Operand(position), 1));
+    is_vector_ = operands_[0] && b.dims.size() + 1 == operands_[0]->dims.size();
+    const int64_t rows = b.Rows(!is_vector_).length;
+    if (!operands_[0]) problem_.rows = problem_.columns = rows;
+    Require(rows == problem_.rows, "the right sides do not match the matrix");
+    problem_.right_sides = is_vector_ ? 1 : b.Rows().length;
     problem_.b = b.elements();
     return *this;
   }
@@ -55,7 +58,8 @@ class Builder {
   }
 
   void RunForX() {
-    problem_.x = Result(0, {problem_.rows, problem_.right_sides});
+    problem_.x =
+        is_vector_ ? Result(0, {problem_.rows}) : Result(0, {problem_.rows, problem_.right_sides});
     Run();
   }
 
@@ -67,7 +71,7 @@ class Builder {
       return operands_[i] ? Batched{*operands_[i], rank} : Batched{absent, 0};
     };
     Solve(problem_, dtype_->bytes,
-          call_.BatchOf({*batch_, 0}, {operand(0, 2), operand(1, 2), operand(2, 1)}),
+          call_.BatchOf({*batch_, 0}, {operand(0, 2), operand(1, 2 - is_vector_), operand(2, 1)}),
           call_.workers());
   }
 
@@ -87,6 +91,7 @@ class Builder {
   std::optional<Array> operands_[3];  // a, b and the pivots
   std::optional<Array> batch_;        // has the results' batch axes
   std::optional<DType> dtype_;
+  bool is_vector_ = false;
 };
 
 // (a, b) -> x

@@ -41,11 +41,9 @@ def _batch(
     results: Sequence[Any],
 ) -> tuple[Sequence[Any], list[int]]:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    stock, native = (jax.vmap(function, tuple(axes)) for function in (stock, replacement.native))
-    larger = Replacement(native, replacement.worth * volume([size]))
-    return defer(*operands, stock=stock, replacement=larger, rewritten=rewritten), [0] * len(
-        results
-    )
+    stock, larger = jax.vmap(stock, tuple(axes)), replacement.mapped(volume([size]), axes)
+    mapped = defer(*operands, stock=stock, replacement=larger, rewritten=rewritten)
+    return mapped, [0] * len(results)
 
 
 def _varying_only(function: Flat, operands: Sequence[Any], places: Sequence[int]) -> Flat:

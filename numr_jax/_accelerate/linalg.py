@@ -1,5 +1,6 @@
 """Rules for JAX's primitives that factor, solve and multiply matrices."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numr_jax._accelerate.replacement import Replacement, default_platform, require_native, volume
+from numr_jax._kernel import map_items
 from numr_jax._small_products import multiply
 from numr_jax._solvers import apply_lu_permutation, cholesky, lu_factor, solve_triangular
 
@@ -14,7 +16,7 @@ from numr_jax._solvers import apply_lu_permutation, cholesky, lu_factor, solve_t
 LEAST_FACTORED = 100  # elements
 _LEAST_SUBSTITUTED = 2048  # products
 _WIDE = 8  # right sides for each row
-_LEAST_WIDE = 1 << 17  # elements of those; on fewer, BLAS is level and spares XLA a new layout
+_LEAST_WIDE = 1 << 18  # elements of those; on fewer, BLAS is level and spares XLA a new layout
 _LARGEST_MULTIPLIED = 12  # side
 _LEAST_MATRICES = 512  # in a batch of products
 _LEAST_TERMS = 4  # in each element of a product; XLA writes shorter sums out
@@ -97,23 +99,25 @@ def replace_triangular_solve(
     require_native(a, floats=True)
     trans = int(transpose_a == left_side)  # x a = b is a' x' = b'
     # Many right sides mostly come from a vmap or a transpose, and so lie as BLAS takes them.
-    is_wide = volume(b.shape[-1:]) > _WIDE * volume(a.shape[-1:])
+    rows = volume(a.shape[-1:])
+    is_wide = volume(b.shape[a.ndim - 2 :]) > _WIDE * rows * rows
     on_cpu = default_platform() == "cpu"
     by_columns = left_side and is_wide and on_cpu
 
     def native(a: jax.Array, b: jax.Array) -> list[jax.Array]:
+        solve = partial(solve_triangular, trans=trans, lower=lower, unit_diagonal=unit_diagonal)
         if b.ndim < a.ndim:
-            return [solve_triangular(a, b[..., None], trans, lower, unit_diagonal)[..., 0]]
+            return [map_items(solve, a.ndim - 2, a, b)]
         if by_columns:
-            x = solve_triangular(a[..., None, :, :], b.mT[..., None], trans, lower, unit_diagonal)
-            return [x[..., 0].mT]
-        x = solve_triangular(a, b if left_side else b.mT, trans, lower, unit_diagonal)
+            return [map_items(solve, a.ndim - 1, a[..., None, :, :], b.mT).mT]
+        x = solve(a, b if left_side else b.mT)
         return [x if left_side else x.mT]
 
     # Stock JAX calls BLAS once for each matrix, which costs about as much as this many products.
     per_matrix = _LEAST_SUBSTITUTED / 16
-    work = volume(b.shape) * volume(a.shape[-1:]) + volume(a.shape[:-2]) * per_matrix
+    work = volume(b.shape) * rows + volume(a.shape[:-2]) * per_matrix
     worth = work / _LEAST_SUBSTITUTED
-    if is_wide and on_cpu and volume(a.shape[:-2]) == 1:
-        worth = volume(b.shape) / _LEAST_WIDE
-    return Replacement(native, worth)
+    if not on_cpu or volume(a.shape[:-2]) > 1:
+        return Replacement(native, worth)
+    if_wide = volume(b.shape) / _LEAST_WIDE
+    return Replacement(native, if_wide if is_wide else worth, if_wide)

@@ -23,6 +23,15 @@ class Replacement(NamedTuple):
     # The work over the least for which a kernel pays. Calling one costs 0.2 to 1 microseconds,
     # which is more than XLA's own code takes on a few elements inside a loop.
     worth: float
+    # What a vmap multiplies instead if its items share the first operand, where that differs.
+    worth_if_shared: float | None = None
+
+    def mapped(self, size: int, axes: Sequence[int | None]) -> "Replacement":
+        shared = self.worth_if_shared
+        worth = shared if shared is not None and axes[0] is None else self.worth
+        return Replacement(
+            jax.vmap(self.native, tuple(axes)), worth * size, shared and shared * size
+        )
 
 
 def volume(shape: Sequence[Any]) -> int:
