@@ -12,7 +12,7 @@
 namespace numr {
 namespace {
 
-// Up to this size, setting up matrix products costs more than they save.
+// Up to this size, setting up matrix products costs LU more than they save.
 constexpr int64_t kLargestUnblocked = 64;
 // Beyond this size LAPACK nears our speed on many cores, and it is tuned for more kinds of machine.
 // Python loads it at the same size, _LARGEST_WITHOUT_LAPACK.

@@ -1,8 +1,9 @@
 // LU, Cholesky and substitution, written once for two kinds of element S. If S is a float, loops
 // vectorise along the rows of one matrix. If it is a vector, each lane holds another matrix.
 //
-// All three eliminate a few rows or columns one by one, and then apply them to the rest of the
+// The factorisations eliminate a few columns one by one, and then apply them to the rest of the
 // matrix together, which does several multiply-adds for each element loaded and stored.
+// Substitution finishes a tile of the right sides in registers, so it stores each element once.
 #pragma once
 
 #include <algorithm>
