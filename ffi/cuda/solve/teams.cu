@@ -48,13 +48,14 @@ class Task {
                    writes_ ? p_.factors.as<T>() + item_ * (n_ * n_) : nullptr);
   }
 
+  template <bool kOnlySubstitutes>
   NUMR_DEVICE void Solve() {
     const int own = Team::Member();
     Fetch(p_.method != p_.kTriangular ? Team::kWhole
           : p_.lower                  ? Team::kLower
                                       : Team::kUpper,
           p_.transposed && p_.method != p_.kLu);
-    if (p_.method == p_.kLu) Factor();
+    if (!kOnlySubstitutes && p_.method == p_.kLu) Factor();
     if (!p_.x) return;
     if (own < n_) {
       if (p_.method != p_.kLu) {
@@ -64,7 +65,7 @@ class Task {
       team_.diagonal[own] = Divider<T>::By(team_.at[own][own]);
     }
     Team::Sync();
-    if (tasks_.sides > kMostSidesTogether || !p_.b) return SolveAlone();
+    if (!kOnlySubstitutes && (tasks_.sides > kMostSidesTogether || !p_.b)) return SolveAlone();
     for (int side = 0; side < tasks_.sides; ++side) SolveTogether(side);
   }
 
@@ -200,18 +201,24 @@ class Task {
   ScaledProduct<T> determinant_{1, 0};
 };
 
-// Leaves each thread about 56 registers besides its row.
-template <typename T, int kSize>
-constexpr int kLeastResident = std::max<int>(
-    65536 / kBlockThreads<T, kSize> / (kSize * sizeof(T) / 4 + 40 + 4 * sizeof(T)), 1);
+// Substituting a few sides mostly waits for memory and shuffles. In a kernel of its own it keeps no
+// row in registers, so that more teams can wait at once.
+enum class Job { kCholesky, kFewSubstitutions, kOther };
 
-template <typename T, int kSize, bool kCholesky>
-__global__ void __launch_bounds__(kBlockThreads<T, kSize>, kLeastResident<T, kSize>)
+// Leaves each thread about 56 registers besides its row.
+template <typename T, int kSize, Job kJob>
+constexpr int kLeastResident = std::max<int>(
+    65536 / kBlockThreads<T, kSize> /
+        ((kJob != Job::kFewSubstitutions) * kSize * sizeof(T) / 4 + 40 + 4 * sizeof(T)),
+    1);
+
+template <typename T, int kSize, Job kJob>
+__global__ void __launch_bounds__(kBlockThreads<T, kSize>, kLeastResident<T, kSize, kJob>)
     SolveTasks(const __grid_constant__ SolveProblem p, const __grid_constant__ Tasks tasks) {
   using Team = numr::Team<T, kSize>;
   Task<T, kSize> task(p, tasks,
                       DynamicShared<Team>()[kSize > kWarp ? 0 : threadIdx.x / Team::kThreads]);
-  kCholesky ? task.Cholesky() : task.Solve();
+  kJob == Job::kCholesky ? task.Cholesky() : task.template Solve<kJob == Job::kFewSubstitutions>();
 }
 
 // The sizes are 4, 8, 16, 24, 32, 48, 64, 96 and 128.
@@ -227,7 +234,10 @@ void Launch(const SolveProblem& p, const Broadcast& batch, const Workers& worker
   const int64_t run = p.b ? batch.Run(1) : 1, sides = p.x ? run * p.right_sides : 0;
   const int64_t pieces = std::max<int64_t>(CeilDiv(sides, kSize), 1);
   const Tasks tasks{batch.size() / run * pieces, run, sides, pieces, p.right_sides, batch};
-  workers.Launch(p.method == p.kCholesky ? SolveTasks<T, kSize, true> : SolveTasks<T, kSize, false>,
+  const bool substitutes = p.method != p.kLu && p.b && sides <= kMostSidesTogether;
+  workers.Launch(p.method == p.kCholesky ? SolveTasks<T, kSize, Job::kCholesky>
+                 : substitutes           ? SolveTasks<T, kSize, Job::kFewSubstitutions>
+                                         : SolveTasks<T, kSize, Job::kOther>,
                  {CeilDiv(tasks.count, kTeams), kBlockThreads<T, kSize>, kTeams * sizeof(Team)}, p,
                  tasks);
 }
