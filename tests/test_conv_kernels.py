@@ -133,6 +133,7 @@ DENSE = {
     "tiny images": ((1, 130, 3, 3), (290, 130, 3, 3), SAME),
     "one pixel": ((1, 100, 1, 1), (48, 100, 1, 1), {}),
     "few pixels": ((2, 37, 3, 2), (45, 37, 3, 3), SAME),
+    "few pixels, whole vectors": ((1, 21, 2, 3), (48, 21, 3, 3), SAME),
     "transposed": ((2, 17, 9, 21), (19, 17, 4, 4), {"spread": (2, 2), "padding": ((2, 2), (2, 2))}),
     "wide dilation": (
         (2, 24, 1, 3000),

@@ -50,7 +50,8 @@ def test_sort(shape, dtype):
 def test_sort_with_the_other_kind_of_key(dtype):
     for shape in [(9, 50, 1), (2, 50, 9), (1, 9000, 1), (1, 9000, 2)]:
         sorting.check_sort(draw(shape, dtype, "specials"), 1, descending=False)
-    searching.check_unique(draw((1000,), dtype, "specials"), 999, equal_nan=False)
+    for length in (1000, 270_000):
+        searching.check_unique(draw((length,), dtype, "specials"), 999, equal_nan=False)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
@@ -170,7 +171,8 @@ def test_unravel_index(dtype):
 
 
 @pytest.mark.parametrize(
-    ("count", "length"), [(100, 9), (20_000, 100), (600_000, 3000), (30_000, 50_000)]
+    ("count", "length"),
+    [(100, 9), (20_000, 100), (600_000, 3000), (30_000, 50_000), (600_000, 500_000)],
 )
 def test_bincount(count, length):
     searching.test_bincount(count, length, np.dtype("int32"))
@@ -304,6 +306,13 @@ def test_solvers_in_teams_of_each_size(batch, n, sides, dtype):
     solving.test_triangular(batch, n, sides, dtype)
     solving.test_cholesky(batch, n, sides, dtype)
     solving.test_determinants(batch, n, sides, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", [4, 7, 11, 17, 31, 41, 63, 95, 128])
+def test_teams_substitute_one_or_two_sides(n, dtype):
+    solving.test_triangular(3, n, 1 + n % 2, dtype)
+    solving.check_solve(*(solving.normal(3, n, k, dtype=dtype, seed=k) for k in (n, 2 - n % 2)))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
