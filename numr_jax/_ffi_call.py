@@ -56,10 +56,10 @@ def call_target(
         (x,) = call_target(
             target,
             *(a, b.squeeze(-1), *rest),
-            results=[_permute(aval, range(aval.ndim - 1)) for aval in results],
+            results=[_with_axes(aval, range(aval.ndim - 1)) for aval in results],
             batch_rank=batch_rank,
             partitions=partitions,
-            attributes={**attributes, "vector": False},
+            attributes={name: value for name, value in attributes.items() if name != "vector"},
             on_cuda=on_cuda,
         )
         return [lax.expand_dims(x, [x.ndim])]
@@ -94,7 +94,7 @@ def _call_batch_first(
         leading = batch_rank - trailing
         return [*range(leading), *range(ndim - trailing, ndim), *range(leading, ndim - trailing)]
 
-    avals = [_permute(aval, batch_first(aval.ndim)) for aval in results]
+    avals = [_with_axes(aval, batch_first(aval.ndim)) for aval in results]
     first, *rest = (
         _widen(x.transpose(batch_first(x.ndim)), avals[0], batch_rank, partitions) for x in operands
     )
@@ -149,7 +149,7 @@ def _widen(operand: jax.Array, result: ShapedArray, batch_rank: int, partitions:
     return jnp.broadcast_to(operand, shape, out_sharding=sharding)
 
 
-def _permute(aval: ShapedArray, order: Sequence[int]) -> ShapedArray:
+def _with_axes(aval: ShapedArray, order: Sequence[int]) -> ShapedArray:
     spec = jax.P(*(aval.sharding.spec[axis] for axis in order))
     shape = tuple(aval.shape[axis] for axis in order)
     return aval.update(shape=shape, sharding=aval.sharding.update(spec=spec))

@@ -285,7 +285,7 @@ def _square(name: str, a: jax.Array) -> tuple[int, ...]:
 
 
 def _solve_for(b: jax.Array, a: jax.Array, solver: Callable[..., Any]) -> jax.Array:
-    """Checks the shapes of a system, and gives `solver` the right side as a matrix."""
+    """Checks a system's shapes. `solver` gets `b` as a matrix, and whether it was a `vector`."""
     columns = b[:, None] if b.ndim == 1 else b
     fits = a.ndim >= 2 and b.ndim >= 1 and a.shape[-2] == a.shape[-1] == columns.shape[-2]
     if not (fits and broadcasts(a.shape[:-2], columns.shape[:-2])):

@@ -391,6 +391,28 @@ def test_a_triangle_that_a_vmap_shares_is_left_to_blas_until_its_sides_are_many(
         check(mapped, jax.vmap(solve), *arrays(normal(4096, 8, 8))(0))
 
 
+@pytest.mark.parametrize(
+    ("levels", "shapes"),
+    [
+        ([None, 0], [(999, 3, 3), (999, 3, 3, 1)]),
+        ([0, None], [(8, 4, 4), (300, 8, 4, 1)]),
+        ([None], [(40, 40), (100, 40, 1)]),
+        ([0], [(500, 4, 4), (500, 4, 40)]),
+    ],
+    ids=str,
+)
+def test_triangles_under_vmaps_get_the_kernel_in_either_order(levels, shapes):
+    def mapped(function):
+        for axis in levels:
+            function = jax.vmap(function, (axis, 0))
+        return function
+
+    solve = partial(lax.linalg.triangular_solve, left_side=True)
+    inputs = [jax.ShapeDtypeStruct(shape, "f4") for shape in shapes]
+    assert targets(mapped(nx.accelerate(solve)), *inputs)
+    assert targets(nx.accelerate(mapped(solve)), *inputs)
+
+
 def test_few_wide_sides_are_left_alone_until_vmap_enlarges_them(on_cpu, monkeypatch):
     monkeypatch.setitem(
         TINY, "wide", (PROGRAMS["many right sides"][0], positive(5), normal(5, 199))

@@ -98,11 +98,14 @@ def replace_triangular_solve(
 ) -> Replacement:
     require_native(a, floats=True)
     trans = int(transpose_a == left_side)  # x a = b is a' x' = b'
-    # Many right sides mostly come from a vmap or a transpose, and so lie as BLAS takes them.
     rows = volume(a.shape[-1:])
-    is_wide = volume(b.shape[a.ndim - 2 :]) > _WIDE * rows * rows
-    on_cpu = default_platform() == "cpu"
-    by_columns = left_side and is_wide and on_cpu
+
+    def is_wide(more_sides: int = 1) -> bool:
+        elements = volume(b.shape[a.ndim - 2 :]) * more_sides
+        return default_platform() == "cpu" and elements > _WIDE * rows * rows
+
+    # Many right sides mostly come from a vmap or a transpose, and so lie as BLAS takes them.
+    by_columns = left_side and is_wide()
 
     def native(a: jax.Array, b: jax.Array) -> list[jax.Array]:
         solve = partial(solve_triangular, trans=trans, lower=lower, unit_diagonal=unit_diagonal)
@@ -113,11 +116,11 @@ def replace_triangular_solve(
         x = solve(a, b if left_side else b.mT)
         return [x if left_side else x.mT]
 
-    # Stock JAX calls BLAS once for each matrix, which costs about as much as this many products.
-    per_matrix = _LEAST_SUBSTITUTED / 16
-    work = volume(b.shape) * rows + volume(a.shape[:-2]) * per_matrix
-    worth = work / _LEAST_SUBSTITUTED
-    if not on_cpu or volume(a.shape[:-2]) > 1:
-        return Replacement(native, worth)
-    if_wide = volume(b.shape) / _LEAST_WIDE
-    return Replacement(native, if_wide if is_wide else worth, if_wide)
+    def worth(more_matrices: int, more_items: int) -> float:
+        matrices, elements = volume(a.shape[:-2]) * more_matrices, volume(b.shape) * more_items
+        if matrices == 1 and is_wide(more_items):
+            return elements / _LEAST_WIDE
+        # Stock JAX calls BLAS once for each matrix, which costs a sixteenth of a call of ours.
+        return elements * rows / _LEAST_SUBSTITUTED + matrices / 16
+
+    return Replacement(native, worth(1, 1), worth)

@@ -23,15 +23,16 @@ class Replacement(NamedTuple):
     # The work over the least for which a kernel pays. Calling one costs 0.2 to 1 microseconds,
     # which is more than XLA's own code takes on a few elements inside a loop.
     worth: float
-    # What a vmap multiplies instead if its items share the first operand, where that differs.
-    worth_if_shared: float | None = None
+    # Where the worth is not in proportion to a vmap's size, this gives it, from the factors by
+    # which vmaps have enlarged the first operand and the results.
+    worth_if_mapped: Callable[[int, int], float] | None = None
 
     def mapped(self, size: int, axes: Sequence[int | None]) -> "Replacement":
-        shared = self.worth_if_shared
-        worth = shared if shared is not None and axes[0] is None else self.worth
-        return Replacement(
-            jax.vmap(self.native, tuple(axes)), worth * size, shared and shared * size
-        )
+        native, before = jax.vmap(self.native, tuple(axes)), self.worth_if_mapped
+        if not before:
+            return Replacement(native, self.worth * size)
+        own = 1 if axes[0] is None else size
+        return Replacement(native, before(own, size), lambda i, j: before(i * own, j * size))
 
 
 def volume(shape: Sequence[Any]) -> int:

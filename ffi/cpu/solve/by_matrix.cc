@@ -81,7 +81,8 @@ class MatrixSolver {
     };
     const bool large = regime == Size::kLarge;
     const int64_t widest = large ? kLapackBlockColumns : kBlockBytes / sizeof(T);
-    if (total == 1 || (run == 1 && (large || (!p.a && total <= widest)))) {
+    // BlockedSubstitute needs padded rows. The other ways can work in x itself.
+    if (total == 1 || (run == 1 && (large || (p.method == p.kPermute && total <= widest)))) {
       ReadColumns(b, one, n, sides, 0, total, x, total);
       solve(x, total, total);
     } else {

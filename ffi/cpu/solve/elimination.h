@@ -63,7 +63,7 @@ NUMR_INLINE void AlongRow(int64_t begin, int64_t end, Body body) {
 }
 
 // c[i][j] -= sum over t < kPanel of coefficient(i, t) * u[t][j], for `rows` rows and for j from
-// first_column(i) to `columns`. Rows of c and of u lie `stride` apart, which may be negative.
+// first_column(i) to `columns`. Rows of c and of u lie `stride` apart.
 template <typename S, typename Coefficient, typename FirstColumn>
 NUMR_INLINE void SubtractPanel(S* c, const S* u, int64_t stride, int64_t rows, int64_t columns,
                                Coefficient coefficient, FirstColumn first_column) {

@@ -205,7 +205,7 @@ class Task {
 // row in registers, so that more teams can wait at once.
 enum class Job { kCholesky, kFewSubstitutions, kOther };
 
-// Leaves each thread about 56 registers besides its row.
+// Leaves each thread about 56 registers besides any row.
 template <typename T, int kSize, Job kJob>
 constexpr int kLeastResident = std::max<int>(
     65536 / kBlockThreads<T, kSize> /
