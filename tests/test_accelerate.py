@@ -413,6 +413,15 @@ def test_triangles_under_vmaps_get_the_kernel_in_either_order(levels, shapes):
     assert targets(nx.accelerate(mapped(solve)), *inputs)
 
 
+def test_what_is_left_alone_under_vmap_is_the_original_program(on_cpu):
+    def products(function):
+        text = jax.jit(jax.jacfwd(function)).lower(np.eye(6, dtype="f4")).as_text()
+        return re.findall(r"dot_general.* : (.*)", text)
+
+    solve = partial(linalg.solve_triangular, b=np.ones((6, 6), "f4"))
+    assert products(nx.accelerate(solve)) == products(solve) != []
+
+
 def test_few_wide_sides_are_left_alone_until_vmap_enlarges_them(on_cpu, monkeypatch):
     monkeypatch.setitem(
         TINY, "wide", (PROGRAMS["many right sides"][0], positive(5), normal(5, 199))

@@ -41,9 +41,25 @@ def _batch(
     results: Sequence[Any],
 ) -> tuple[Sequence[Any], list[int]]:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    stock, larger = jax.vmap(stock, tuple(axes)), replacement.mapped(volume([size]), axes)
-    mapped = defer(*operands, stock=stock, replacement=larger, rewritten=rewritten)
-    return mapped, [0] * len(results)
+    larger = replacement.enlarged(volume([size]), shares_first=axes[0] is None)
+    out_axes = [0] * len(results) if larger.worth >= 1 else _result_axes(stock, operands, axes)
+
+    def mapped(function: Flat) -> Flat:
+        return jax.vmap(lambda *items: list(function(*items)), tuple(axes), out_axes)
+
+    larger = larger._replace(native=mapped(larger.native))
+    return defer(*operands, stock=mapped(stock), replacement=larger, rewritten=rewritten), out_axes
+
+
+def _result_axes(stock: Flat, operands: Sequence[Any], axes: Sequence[Any]) -> list[int]:
+    """Where JAX's own rule leaves the mapped axis. Moving it can make XLA's copies slower."""
+    found: list[int] = []
+
+    def look(*items: Any) -> None:
+        found.extend(getattr(result, "batch_dim", None) or 0 for result in stock(*items))
+
+    jax.eval_shape(jax.vmap(look, tuple(axes)), *operands)
+    return found
 
 
 def _varying_only(function: Flat, operands: Sequence[Any], places: Sequence[int]) -> Flat:

@@ -27,12 +27,12 @@ class Replacement(NamedTuple):
     # which vmaps have enlarged the first operand and the results.
     worth_if_mapped: Callable[[int, int], float] | None = None
 
-    def mapped(self, size: int, axes: Sequence[int | None]) -> "Replacement":
-        native, before = jax.vmap(self.native, tuple(axes)), self.worth_if_mapped
-        if not before:
-            return Replacement(native, self.worth * size)
-        own = 1 if axes[0] is None else size
-        return Replacement(native, before(own, size), lambda i, j: before(i * own, j * size))
+    def enlarged(self, size: int, shares_first: bool) -> "Replacement":
+        """With the worth that it has under a vmap."""
+        if not (before := self.worth_if_mapped):
+            return self._replace(worth=self.worth * size)
+        own = 1 if shares_first else size
+        return Replacement(self.native, before(own, size), lambda i, j: before(i * own, j * size))
 
 
 def volume(shape: Sequence[Any]) -> int:
