@@ -16,7 +16,7 @@ from numr_jax._solvers import apply_lu_permutation, cholesky, lu_factor, solve_t
 LEAST_FACTORED = 100  # elements
 _LEAST_SUBSTITUTED = 2048  # products
 _WIDE = 8  # right sides for each row
-_LEAST_WIDE = 1 << 18  # elements of those; on fewer, BLAS is level and spares XLA a new layout
+_LEAST_WIDE = 1 << 18  # elements of those; on fewer, BLAS is faster, since it works in place
 _LARGEST_MULTIPLIED = 12  # side
 _LEAST_MATRICES = 512  # in a batch of products
 _LEAST_TERMS = 4  # in each element of a product; XLA writes shorter sums out
