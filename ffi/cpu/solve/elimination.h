@@ -247,11 +247,7 @@ NUMR_INLINE void Substitute(Matrix<const A> a, int64_t n, bool lower, bool unit_
   }
   // One short column does not repay a call.
   if (width > 1 || n > 2 * kPanel) return SubstituteInTiles(a, n, unit_diagonal, b, stride, width);
-  for (int64_t i = 0; i < n; ++i) {
-    S x = b[i * stride];
-    for (int64_t k = 0; k < i; ++k) x -= a(i, k) * b[k * stride];
-    b[i * stride] = unit_diagonal ? x : x / a(i, i);
-  }
+  for (int64_t i = 0; i < n; ++i) SubstituteTile<1, 1>(a, i, unit_diagonal, b, stride);
 }
 
 // Substitute for one matrix and one right side, reading the matrix in the order in which it lies.
