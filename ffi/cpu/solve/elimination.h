@@ -245,9 +245,15 @@ NUMR_INLINE void Substitute(Matrix<const A> a, int64_t n, bool lower, bool unit_
     a = {&a(n - 1, n - 1), -a.row_stride, -a.column_stride};
     b += (n - 1) * stride, stride = -stride;
   }
-  // One short column does not repay a call.
-  if (width > 1 || n > 2 * kPanel) return SubstituteInTiles(a, n, unit_diagonal, b, stride, width);
-  for (int64_t i = 0; i < n; ++i) SubstituteTile<1, 1>(a, i, unit_diagonal, b, stride);
+  constexpr int64_t kMostUntiled = 9;  // elements of b; so few do not repay a call
+  if (n * width > kMostUntiled) return SubstituteInTiles(a, n, unit_diagonal, b, stride, width);
+  const auto solve = [&](int64_t columns) NUMR_INLINE_LAMBDA {
+    for (int64_t i = 0; i < n; ++i) {
+      for (int64_t j = 0; j < columns; ++j)
+        SubstituteTile<1, 1>(a, i, unit_diagonal, b + j, stride);
+    }
+  };
+  width == 1 ? solve(1) : solve(width);  // as a constant, one column is a tenth faster
 }
 
 // Substitute for one matrix and one right side, reading the matrix in the order in which it lies.
